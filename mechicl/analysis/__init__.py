@@ -1,0 +1,1 @@
+"""Measurements that know about classes, labels and ranks."""

@@ -1,0 +1,73 @@
+"""Flags, errors and output, the same for every command."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from mechicl.config import MAX_SEED, check_range
+from mechicl.errors import MechiclError
+
+DEFAULT_CHECKPOINT = "omniglot-zipf"
+_MAX_EPISODES = 1_000_000
+
+
+class Parser(argparse.ArgumentParser):
+    """Has ``--json`` and ``--device``, and reports a bad flag in one line."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(prog=f"python -m mechicl.{command}", description=description, allow_abbrev=False)
+        self.add_argument("--json", action="store_true", help="print only JSON on standard output")
+        self.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
+
+    def error(self, message: str) -> NoReturn:
+        raise MechiclError(f"{message}. See {self.prog} --help.")
+
+    def add_analysis_flags(self, episodes: int) -> None:
+        self.add_argument(
+            "--checkpoint",
+            default=DEFAULT_CHECKPOINT,
+            help="omniglot-zipf, omniglot-zipf-2l, omniglot-uniform or a run folder (default: %(default)s)",
+        )
+        self.add_argument("--step", type=int, help="open the run's snapshot of this step")
+        self.add_number("--episodes", episodes, 2, _MAX_EPISODES, "episodes behind each figure")
+        self.add_number("--seed", 0, 0, MAX_SEED, "seed of the episodes")
+
+    def add_number(self, flag: str, default: float, low: float, high: float, help: str) -> None:
+        """A flag of the default's type that refuses values outside ``low`` to ``high``."""
+
+        class Bounded(argparse.Action):
+            def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: Any = None) -> None:
+                check_range(flag, value, low, high)
+                setattr(namespace, self.dest, value)
+
+        self.add_argument(flag, type=type(default), default=default, action=Bounded, help=f"{help} (default: {default})")
+
+
+def print_json(content: dict[str, Any]) -> None:
+    print(json.dumps({"format": 1} | content, indent=2, allow_nan=False))
+
+
+def run(main: Callable[[list[str]], None]) -> NoReturn:
+    """Runs a command. What the user can fix ends in one line on standard error, without a traceback."""
+    try:
+        main(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    except (MechiclError, OSError, *_probe_errors()) as error:
+        print(error, file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 2))
+    sys.exit(0)
+
+
+def _probe_errors() -> list[type[Exception]]:
+    """Only a command that has imported ``probes`` can raise its error, and importing it here would load torch."""
+    return [sys.modules["probes"].ProbeError] if hasattr(sys.modules.get("probes"), "ProbeError") else []

@@ -1,0 +1,136 @@
+"""Everything that decides a training run's result, and the presets."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields, replace
+from typing import Any
+
+from mechicl.errors import MechiclError
+
+MIN_IMAGES = 7
+"""A bursty episode whose two classes coincide shows seven different images of one class."""
+
+MAX_SEED = 2**32 - 1
+
+
+def _setting(
+    default: Any, help: str, low: float | None = None, high: float | None = None, choices: tuple[str, ...] = ()
+) -> Any:
+    return field(default=default, metadata={"help": help, "low": low, "high": high, "choices": choices})
+
+
+@dataclass(frozen=True)
+class Config:
+    """A training run. The defaults are the ``quick`` preset."""
+
+    data: str = _setting("glyphs", "glyphs, omniglot, or a path to Omniglot's zips or their unpacked folders")
+    classes: int = _setting(12_800, "training classes; past the number of characters, rotations and flips count", 2)
+    heldout_characters: int = _setting(23, "characters kept out of all training, for the ICL evaluation", 2)
+    p_bursty: float = _setting(0.9, "share of training episodes that are bursty", 0, 1)
+    alpha: float = _setting(1.0, "Zipf exponent: the class of rank r is drawn in proportion to r^-alpha", 0, 10)
+    labels_per_class: int = _setting(1, "labels that each class can take", 1, 100)
+    exemplars: int = _setting(20, f"images used of each class: 1, or at least {MIN_IMAGES}", 1, 1000)
+    noise: float = _setting(0.0, "standard deviation of Gaussian pixel noise", 0, 10)
+    p_repeat: float = _setting(0.0, "share of bursty episodes whose query is an exact repeat of its supports", 0, 1)
+
+    layers: int = _setting(4, "Transformer blocks", 1, 96)
+    image_size: int = _setting(28, "side of the images in pixels", 16, 224)
+    invert: bool = _setting(True, "show the encoder ink as 1 and paper as 0")
+    encoder: str = _setting("", "a checkpoint whose frozen encoder to reuse, in place of pre-training one")
+    encoder_steps: int = _setting(800, "steps of contrastive pre-training for the encoder", 0)
+    joint: bool = _setting(False, "train the encoder together with the Transformer")
+    init: str = _setting("quick", "scales of the initial weights", choices=("quick", "paper"))
+    copy_output: bool = _setting(True, "start the output weights as a copy of the label embeddings")
+
+    steps: int = _setting(7000, "training steps", 1)
+    batch_size: int = _setting(32, "episodes a step", 1, 65_536)
+    learning_rate: float = _setting(1e-3, "Adam's peak rate", 1e-12)
+    label_rate_scale: float = _setting(1.0, "factor on the rate of the label embeddings and output weights", 0)
+    warmup_steps: int = _setting(500, "steps of linear warm-up", 1)
+    schedule: str = _setting(
+        "linear-tail",
+        "after warm-up: constant and then linear decay over the last quarter, or inverse square root",
+        choices=("linear-tail", "inverse-sqrt"),
+    )
+    precision: str = _setting("auto", "auto picks bf16 where it is faster", choices=("auto", "fp32", "bf16"))
+    seed: int = _setting(0, "seed of the initial weights and the episodes", 0, MAX_SEED)
+
+    eval_every: int = _setting(500, "steps between rows of metrics", 1)
+    eval_episodes: int = _setting(512, "episodes of each evaluation in a row of metrics", 1, 100_000)
+    snapshots: int = _setting(8, "evenly spaced snapshots to keep, beside that of step 0", 0)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            _check(setting, getattr(self, setting.name))
+        if 1 < self.exemplars < MIN_IMAGES:
+            raise MechiclError(
+                f"--exemplars {self.exemplars} is too few for a bursty episode: use 1, or at least {MIN_IMAGES}."
+            )
+
+    @property
+    def trains_on_pixels(self) -> bool:
+        """Whether every step must run the encoder, as opposed to looking its outputs up."""
+        return self.joint or self.noise > 0
+
+    def override(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with these settings changed."""
+        names = [setting.name for setting in fields(self)]
+        for key in values:
+            if key not in names:
+                nearest = difflib.get_close_matches(key, names, n=1, cutoff=0)[0]
+                raise MechiclError(f"There is no setting {key!r}: the nearest is {nearest!r}.")
+        return replace(self, **values)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_range(flag: str, value: float, low: float, high: float | None = None) -> None:
+    if not (math.isfinite(value) and low <= value and (high is None or value <= high)):
+        allowed = f"{low} or more" if high is None else f"{low} to {high}"
+        raise MechiclError(f"{flag} {value} is out of range: use {allowed}.")
+
+
+def _check(setting: Field[Any], value: Any) -> None:
+    flag, kind, rules = flag_of(setting.name), type(setting.default), setting.metadata
+    if type(value) is not kind and not (kind is float and type(value) is int):
+        raise MechiclError(f"{flag} {value!r} has the wrong type: give a value of type {kind.__name__}.")
+    if rules["choices"] and value not in rules["choices"]:
+        raise MechiclError(f"{flag} {value} is unknown: use one of {', '.join(rules['choices'])}.")
+    if rules["low"] is not None:
+        check_range(flag, value, rules["low"], rules["high"])
+
+
+PRESETS = {
+    "quick": Config(),
+    "paper": Config(
+        data="omniglot",
+        heldout_characters=10,
+        layers=12,
+        image_size=105,
+        invert=False,
+        encoder_steps=0,
+        joint=True,
+        init="paper",
+        copy_output=False,
+        steps=500_000,
+        learning_rate=3e-4,
+        warmup_steps=4000,
+        schedule="inverse-sqrt",
+        eval_every=2500,
+        snapshots=20,
+    ),
+    "smoke": Config(
+        classes=64,
+        heldout_characters=6,
+        layers=2,
+        encoder_steps=5,
+        steps=40,
+        warmup_steps=10,
+        eval_every=20,
+        eval_episodes=64,
+        snapshots=2,
+    ),
+}

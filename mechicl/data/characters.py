@@ -1,0 +1,27 @@
+"""A data set in memory."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from jaxtyping import Float, Int, UInt8
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Characters:
+    """Drawings grouped by character, with 255 for white paper.
+
+    The order of the characters is the split: the first are held out, and the rest follow from commonest to rarest.
+    ``fingerprint`` identifies the decoded content, whatever its packing and the size it was read at.
+    """
+
+    pixels: UInt8[Tensor, "drawing height width"]
+    counts: Int[Tensor, " character"]
+    fingerprint: str
+
+
+def resize(images: Float[Tensor, "n h w"], size: int) -> Float[Tensor, "n size size"]:
+    """The one resampling that both data sets and users' images go through."""
+    if images.shape[1:] == (size, size):
+        return images
+    return F.interpolate(images[:, None], (size, size), mode="bilinear", antialias=True)[:, 0]

@@ -1,0 +1,55 @@
+"""Fetching Omniglot into the user's cache."""
+
+import http.client
+import os
+import urllib.request
+import zipfile
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from mechicl.errors import MechiclError
+from mechicl.progress import progress
+
+OMNIGLOT_URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
+OMNIGLOT_ZIPS = ("images_background.zip", "images_evaluation.zip")
+
+
+def fetch_omniglot() -> Path:
+    """The folder that holds both zips, downloading those that it lacks.
+
+    ``MECHICL_CACHE`` moves the cache, and ``MECHICL_OMNIGLOT_URL`` names a mirror.
+    """
+    folder = Path(os.environ.get("MECHICL_CACHE") or platformdirs.user_cache_dir("mechicl")) / "omniglot"
+    base = os.environ.get("MECHICL_OMNIGLOT_URL", OMNIGLOT_URL).rstrip("/")
+    for name in OMNIGLOT_ZIPS:
+        if (folder / name).exists():
+            continue
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / ".lock"):
+                if not (folder / name).exists():
+                    _download(f"{base}/{name}", folder / name)
+        except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile) as error:
+            raise MechiclError(
+                f"Could not download {base}/{name} into {folder} ({error}): "
+                "try again, or use --data PATH for zips that you have, or --data glyphs."
+            ) from error
+    return folder
+
+
+def _download(url: str, target: Path) -> None:
+    partial = target.with_suffix(".part")
+    try:
+        with urllib.request.urlopen(url, timeout=30) as response, partial.open("wb") as file:
+            length = int(response.headers.get("Content-Length", 0)) or None
+            with progress(f"Downloading {target.name}", length) as advance:
+                while chunk := response.read(1 << 16):
+                    advance(file.write(chunk))
+        with zipfile.ZipFile(partial) as archive:
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} is damaged")
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,89 @@
+"""How characters become classes, and classes get labels and ranks."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechicl.config import Config
+from mechicl.errors import MechiclError
+
+TRANSFORMS = 8
+"""Four rotations times a flip."""
+
+Ranks = tuple[int, int]
+"""A band of frequency ranks. Rank 1 is the commonest, and both ends are included."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Class ids run from the rarest training class (0) to the commonest, and the held-out classes follow.
+
+    Class ``c`` owns the labels from ``c * labels_per_class``. A character's transforms have adjacent ranks.
+    """
+
+    trained: int
+    heldout_characters: int
+    transforms: int
+    labels_per_class: int
+
+    @classmethod
+    def plan(cls, config: Config, characters: int) -> "Layout":
+        """Uses rotations and flips only when the characters alone are too few."""
+        spare = characters - config.heldout_characters
+        if config.classes > spare * TRANSFORMS:
+            raise MechiclError(
+                f"--classes {config.classes} is more than the data has: found {characters:,} characters, which give "
+                f"at most {max(spare, 0) * TRANSFORMS:,} classes, rotated and flipped, after holding out "
+                f"{config.heldout_characters}. Lower --classes or --heldout-characters, or add the missing data."
+            )
+        transforms = 1 if config.classes <= spare else TRANSFORMS
+        return cls(config.classes, config.heldout_characters, transforms, config.labels_per_class)
+
+    @property
+    def classes(self) -> int:
+        return self.trained + self.heldout_characters * self.transforms
+
+    @property
+    def heldout(self) -> range:
+        return range(self.trained, self.classes)
+
+    @property
+    def trained_labels(self) -> int:
+        return self.trained * self.labels_per_class
+
+    @property
+    def labels(self) -> int:
+        return self.classes * self.labels_per_class
+
+    def character_of(self, classes: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
+        return self._place(classes) // self.transforms
+
+    def transform_of(self, classes: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
+        return self._place(classes) % self.transforms
+
+    def classes_at(self, ranks: Ranks) -> range:
+        return _ids_at(ranks, self.trained, "class")
+
+    def labels_at(self, ranks: Ranks) -> range:
+        return _ids_at(ranks, self.trained_labels, "label")
+
+    def middle_ranks(self) -> Ranks:
+        """Labels that are neither common nor rare: ranks 800 to 1,200, or the middle half of a small vocabulary."""
+        if self.trained_labels >= 1200:
+            return 800, 1200
+        return self.trained_labels // 4 + 1, self.trained_labels - self.trained_labels // 4
+
+    def _place(self, classes: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
+        return torch.where(classes < self.trained, self.classes - 1 - classes, classes - self.trained)
+
+
+def _ids_at(ranks: Ranks, total: int, noun: str) -> range:
+    whole = isinstance(ranks, tuple | list) and len(ranks) == 2 and all(isinstance(r, Integral) for r in ranks)
+    if not (whole and 1 <= ranks[0] <= ranks[1] <= total):
+        raise MechiclError(
+            f"The {noun} ranks {ranks} are out of range: give a first and a last rank, in order, from 1 to {total}."
+        )
+    return range(total - ranks[1], total - ranks[0] + 1)

@@ -1,0 +1,26 @@
+"""Choosing a device, and what it can do."""
+
+import torch
+
+from mechicl.errors import MechiclError
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    """The named device, checked to exist. ``auto`` is a CUDA GPU where there is one, else the CPU."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    present = ["cpu"]
+    if torch.cuda.is_available():
+        present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    if str(name) not in present:
+        raise MechiclError(f"--device {name} is not available to PyTorch here: use one of auto, {', '.join(present)}.")
+    return torch.device(name)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the device has bfloat16 instructions. Without them bfloat16 is emulated, and slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,1 @@
+"""Episodes of eight image-label pairs and a query, and their counterfactuals."""

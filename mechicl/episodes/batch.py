@@ -1,0 +1,46 @@
+"""A batch of episodes."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechicl.errors import MechiclError
+
+PAIRS = 8
+POSITIONS = 2 * PAIRS + 1
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Image, label, ..., image, label, query image.
+
+    A label's token is its output id, and the images' tokens follow the labels'. The query's class and the answer
+    come last in ``classes`` and ``labels``.
+    """
+
+    tokens: Int[Tensor, "episode 17"]
+    classes: Int[Tensor, "episode 9"]
+    labels: Int[Tensor, "episode 9"]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Episodes":
+        return Episodes(self.tokens[rows], self.classes[rows], self.labels[rows])
+
+    @property
+    def answers(self) -> Int[Tensor, "episode 2"]:
+        """The right label, and the first other label of the context: in an ICL episode, the only other one."""
+        right, context = self.labels[:, -1:], self.labels[:, :-1]
+        differs = context != right
+        if not differs.any(dim=1).all():
+            raise MechiclError("Some of these episodes show one label only, so have no wrong one: use 'icl' episodes.")
+        return torch.cat([right, context.gather(1, differs.int().argmax(dim=1, keepdim=True))], dim=1)
+
+
+def interleave(images: Tensor, labels: Tensor) -> Tensor:
+    """Nine images and eight or nine labels as 17 positions, whether ids or vectors. The answer is left out."""
+    pairs = torch.stack([images[:, :PAIRS], labels[:, :PAIRS]], dim=2).flatten(1, 2)
+    return torch.cat([pairs, images[:, PAIRS:]], dim=1)

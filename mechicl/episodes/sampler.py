@@ -1,0 +1,171 @@
+"""Drawing whole batches of episodes with tensor operations, none of which waits for the device."""
+
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Generator, Tensor, nn
+
+from mechicl.config import Config
+from mechicl.data.layout import Layout, Ranks
+from mechicl.data.pixels import first_ids
+from mechicl.episodes.batch import PAIRS, Episodes, interleave
+from mechicl.errors import MechiclError
+from mechicl.seeds import stream
+
+if TYPE_CHECKING:
+    from mechicl.model.hooked import HookedModel
+
+KINDS = ("bursty", "non_bursty", "icl", "icl_trained", "iwl")
+_SLOTS = PAIRS + 1
+# Integer thresholds keep the Zipf tail exact on devices without float64.
+_RESOLUTION = 2**52
+
+# For each slot before shuffling, with the query last. Slots share a draw when they share a number.
+_PATTERNS = {
+    "own": list(range(_SLOTS)),
+    "bursty_class": [0, 0, 0, 1, 1, 1, 2, 3, 0],
+    "bursty_images": [0, 0, 0, 0, 0, 0, 1, 1, 0],
+    "bursty_labels": [0, 0, 0, 0, 0, 0, 1, 2, 0],
+    "icl_class": [0, 0, 0, 0, 1, 1, 1, 1, 0],
+}
+
+
+class Sampler(nn.Module):
+    """Episodes over one layout of classes, made on the device that this module is on."""
+
+    counts: Tensor
+    starts: Tensor
+    thresholds: Tensor
+    own: Tensor
+    bursty_class: Tensor
+    bursty_images: Tensor
+    bursty_labels: Tensor
+    icl_class: Tensor
+
+    def __init__(self, layout: Layout, counts: Int[Tensor, " class"], config: Config) -> None:
+        super().__init__()
+        self.layout, self.config, self.max_images = layout, config, int(counts.max())
+        mass = (torch.arange(layout.trained, 0, -1, dtype=torch.float64) ** -config.alpha).cumsum(0)
+        thresholds = (mass[:-1] / mass[-1] * _RESOLUTION).long()
+        buffers = {"counts": counts, "starts": first_ids(counts) + layout.labels, "thresholds": thresholds}
+        for name, value in (buffers | {name: torch.tensor(slots) for name, slots in _PATTERNS.items()}).items():
+            self.register_buffer(name, value, persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.counts.device
+
+    def sample(
+        self, kind: str, n: int, rng: Generator, label_ranks: Ranks | None = None, class_ranks: Ranks | None = None
+    ) -> Episodes:
+        """See :func:`sample_episodes`."""
+        if kind not in KINDS:
+            raise MechiclError(f"There is no episode kind {kind!r}: use one of {', '.join(KINDS)}.")
+        if not isinstance(n, Integral) or n < 1:
+            raise MechiclError(f"Cannot sample {n!r} episodes: ask for a whole number, 1 or more.")
+        if label_ranks is not None and kind not in ("icl", "icl_trained"):
+            raise MechiclError(f"{kind!r} episodes keep their trained labels: label_ranks is for icl and icl_trained.")
+        if class_ranks is not None and kind not in ("iwl", "icl_trained"):
+            raise MechiclError(f"{kind!r} episodes choose their own classes: class_ranks is for iwl and icl_trained.")
+        if kind in ("bursty", "non_bursty"):
+            return self.mixture(n, rng, p_bursty=float(kind == "bursty"))
+        classes = range(self.layout.trained) if class_ranks is None else self.layout.classes_at(class_ranks)
+        if kind == "iwl":
+            return self.iwl(n, rng, classes)
+        labels = range(2) if label_ranks is None else self.layout.labels_at(label_ranks)
+        return self.icl(n, rng, self.layout.heldout if kind == "icl" else classes, labels)
+
+    def mixture(self, n: int, rng: Generator, p_bursty: float, p_repeat: float = 0.0) -> Episodes:
+        """Training episodes. Classes come from the Zipf law with replacement, so the bursty two can coincide."""
+        draws = torch.searchsorted(self.thresholds, self._integers(range(_RESOLUTION), (n, _SLOTS), rng), right=True)
+        bursty = self._coin(p_bursty, n, rng)
+        classes = torch.where(bursty, draws[:, self.bursty_class], draws)
+        images = self.images(classes, rng, torch.where(bursty, self.bursty_images, self.own))
+        repeat = bursty & self._coin(p_repeat, n, rng) & (self.bursty_class < 2)
+        images = torch.where(repeat, images[:, self.bursty_class.clamp(max=1) * 3], images)
+        labels = self._labels(classes, rng, torch.where(bursty, self.bursty_labels, 0))
+        return self._shuffled(images, classes, labels, rng)
+
+    def icl(self, n: int, rng: Generator, classes: range, labels: range) -> Episodes:
+        """Two different classes, four images each, under two different labels."""
+        shown = self.two_of(classes, n, rng, "classes")[:, self.icl_class]
+        named = self.two_of(labels, n, rng, "labels")[:, self.icl_class]
+        return self._shuffled(self.images(shown, rng), shown, named, rng)
+
+    def iwl(self, n: int, rng: Generator, classes: range) -> Episodes:
+        """The context comes evenly from the band's other classes, or from all others if the band has just one."""
+        query = self._integers(classes, (n, 1), rng)
+        others = classes if len(classes) > 1 else range(self.layout.trained)
+        shown = torch.cat([self.other_than(query, others, PAIRS, rng), query], dim=1)
+        return self._shuffled(self.images(shown, rng), shown, self._labels(shown, rng), rng)
+
+    def two_of(self, ids: range, n: int, rng: Generator, noun: str) -> Int[Tensor, "n 2"]:
+        if len(ids) < 2:
+            raise MechiclError(f"An ICL episode needs two different {noun}: give a band of at least two ranks.")
+        first = self._integers(ids, (n, 1), rng)
+        return torch.cat([first, self.other_than(first, ids, 1, rng)], dim=1)
+
+    def other_than(self, taken: Int[Tensor, "n k"], ids: range, draws: int, rng: Generator) -> Int[Tensor, "n draws"]:
+        """Even draws from ``ids``, less each row's ``taken``, which must be distinct members of it."""
+        drawn = self._integers(ids[: -taken.shape[1]], (len(taken), draws), rng)
+        for skipped in taken.sort(dim=1).values.split(1, dim=1):
+            drawn = drawn + (drawn >= skipped)
+        return drawn
+
+    def images(
+        self, classes: Int[Tensor, "n slot"], rng: Generator, groups: Int[Tensor, "n slot"] | None = None
+    ) -> Int[Tensor, "n slot"]:
+        """An image token for each slot, without replacement among the slots of one class and group."""
+        together = _together(classes, groups)
+        counts = self.counts[classes]
+        keys = torch.rand(*classes.shape, self.max_images, generator=rng, device=self.device)
+        absent = torch.arange(self.max_images, device=self.device) >= counts[..., None]
+        decks = keys.masked_fill(absent, 2).argsort(dim=-1).flatten(1)
+        dealt = (together.tril().sum(dim=-1) - 1) % counts
+        return self.starts[classes] + decks.gather(1, together.int().argmax(dim=-1) * self.max_images + dealt)
+
+    def _labels(
+        self, classes: Int[Tensor, "n slot"], rng: Generator, groups: Int[Tensor, "n slot"] | None = None
+    ) -> Int[Tensor, "n slot"]:
+        choices = self._integers(range(self.layout.labels_per_class), tuple(classes.shape), rng)
+        leader = _together(classes, groups).int().argmax(dim=-1)
+        return classes * self.layout.labels_per_class + choices.gather(1, leader)
+
+    def _shuffled(self, images: Tensor, classes: Tensor, labels: Tensor, rng: Generator) -> Episodes:
+        keys = torch.rand(len(images), _SLOTS, generator=rng, device=self.device)
+        order = keys.masked_fill(self.own == PAIRS, 2).argsort(dim=1)
+        images, classes, labels = (part.gather(1, order) for part in (images, classes, labels))
+        return Episodes(interleave(images, labels), classes, labels)
+
+    def _integers(self, ids: range, shape: tuple[int, ...], rng: Generator) -> Tensor:
+        return torch.randint(ids.start, ids.stop, shape, generator=rng, device=self.device)
+
+    def _coin(self, p: float, n: int, rng: Generator) -> Bool[Tensor, "n 1"]:
+        return torch.rand(n, 1, generator=rng, device=self.device) < p
+
+
+def _together(classes: Int[Tensor, "n slot"], groups: Int[Tensor, "n slot"] | None) -> Bool[Tensor, "n slot slot"]:
+    same = classes[:, :, None] == classes[:, None]
+    return same if groups is None else same & (groups[:, :, None] == groups[:, None])
+
+
+def sample_episodes(
+    model: "HookedModel",
+    kind: str,
+    n: int,
+    *,
+    seed: int = 0,
+    label_ranks: Ranks | None = None,
+    class_ranks: Ranks | None = None,
+) -> Episodes:
+    """``n`` episodes over the model's classes, on its device. Rank 1 is the commonest; bands include both ends.
+
+    - ``bursty``: the query's class three times, a second class three times and two further draws, by the Zipf law.
+    - ``non_bursty``: nine independent draws by the Zipf law.
+    - ``icl``: two held-out classes, under labels 0 and 1 or two labels from ``label_ranks``.
+    - ``icl_trained``: the same with two training classes, from ``class_ranks`` if given.
+    - ``iwl``: training classes from ``class_ranks`` under their own labels; the query's class is not in the context.
+    """
+    return model.sampler.sample(kind, n, stream(seed, kind, device=model.cfg.device), label_ranks, class_ranks)

@@ -1,0 +1,113 @@
+"""The files of a run folder. A shipped checkpoint is one too, less what only training needs."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mechicl.config import Config
+from mechicl.errors import MechiclError
+from mechicl.runs.storage import FORMAT, PARTIAL, read_json, write_bytes, write_json
+
+_PACKAGE = Path(__file__).parent.parent
+# The wheel carries the checkpoints inside the package, and a clone beside it.
+SHIPPED = _PACKAGE / "checkpoints" if (_PACKAGE / "checkpoints").is_dir() else _PACKAGE.parent / "checkpoints"
+_LOCK = ".lock"
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.parent.name for path in SHIPPED.glob("*/config.json"))
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def find(cls, checkpoint: str | os.PathLike[str]) -> "RunFolder":
+        """A shipped checkpoint by its name, or a run folder by its path."""
+        if isinstance(checkpoint, str) and checkpoint in shipped_names():
+            return cls(SHIPPED / checkpoint)
+        folder = cls(Path(checkpoint).expanduser())
+        if not folder.config_file.is_file():
+            raise MechiclError(
+                f"There is no checkpoint {str(checkpoint)!r}: use one of {', '.join(shipped_names())}, "
+                "a run folder, or a Haiku .npz file."
+            )
+        return folder
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def model_file(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def state_file(self) -> Path:
+        return self.path / "state.safetensors"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def plot_file(self) -> Path:
+        return self.path / "learning-curve.png"
+
+    @property
+    def images_file(self) -> Path:
+        return self.path / str(read_json(self.config_file).get("images"))
+
+    def snapshot_file(self, step: int) -> Path:
+        return self.path / "snapshots" / f"step-{step}.safetensors"
+
+    def snapshot_steps(self) -> list[int]:
+        steps = (path.stem.removeprefix("step-") for path in self.path.glob("snapshots/step-*.safetensors"))
+        return sorted(int(step) for step in steps if step.isdigit())
+
+    def read_config(self) -> Config:
+        settings = read_json(self.config_file).get("config")
+        if not isinstance(settings, dict):
+            raise MechiclError(f"{self.config_file} has no settings: restore it from a copy.")
+        return Config().override(settings)
+
+    def write_config(self, config: Config, images: str = "images.safetensors") -> None:
+        write_json(self.config_file, {"images": images, "config": asdict(config)})
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.metrics_file.read_text(encoding="utf-8").splitlines()]
+
+    def write_metrics(self, rows: list[dict[str, Any]]) -> None:
+        write_bytes(self.metrics_file, "".join(json.dumps({"format": FORMAT} | row) + "\n" for row in rows).encode())
+
+    def require_unused(self) -> None:
+        if not self.path.exists():
+            return
+        # A process killed before it wrote the config leaves nothing worth keeping.
+        if self.path.is_dir() and all(f.name in (_LOCK, self.config_file.name + PARTIAL) for f in self.path.iterdir()):
+            return
+        resume = f", or continue it with --resume {self.path}" if self.config_file.exists() else ""
+        raise MechiclError(f"{self.path} already exists, and is never overwritten: choose another --out{resume}.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder if need be, and keeps other writers out. The system frees the lock if the process dies."""
+        lock = FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout as error:
+            raise MechiclError(f"Another process is training in {self.path}: wait for it, or stop it.") from error
+        except OSError as error:
+            raise MechiclError(f"Cannot write to {self.path} ({error.strerror}): choose another folder.") from error
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,58 @@
+"""The images of a run, stored so that it opens and resumes without its data set."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechicl.config import Config
+from mechicl.data.characters import Characters
+from mechicl.data.layout import Layout
+from mechicl.model.shape import Weights, prefixed, under
+from mechicl.runs.storage import read_tensors, write_tensors
+
+
+@dataclass(frozen=True)
+class StoredImages:
+    """Embeddings where the encoder is frozen and there is no noise, and else the characters' pixels.
+
+    ``encoder`` holds the encoder's weights as they were when the Transformer's training began.
+    """
+
+    counts: Int[Tensor, " class"]
+    transforms: int
+    fingerprint: str
+    encoder: Weights
+    embeddings: Float[Tensor, "image d_model"] | None
+    characters: Characters | None
+
+    def layout(self, config: Config) -> Layout:
+        return Layout(config.classes, config.heldout_characters, self.transforms, config.labels_per_class)
+
+    def save(self, path: Path) -> None:
+        tensors = {"counts": self.counts.int()} | prefixed("encoder.", self.encoder)
+        notes = {"transforms": self.transforms, "fingerprint": self.fingerprint}
+        if self.embeddings is not None:
+            tensors["embeddings"] = self.embeddings
+        if self.characters is not None:
+            pixels = self.characters.pixels
+            tensors["drawings_per_character"] = self.characters.counts.int()
+            if ((pixels == 0) | (pixels == 255)).all():
+                tensors["pixel_bits"] = torch.from_numpy(np.packbits(pixels.numpy(), axis=-1))
+            else:
+                tensors["pixels"] = pixels
+        write_tensors(path, tensors, notes)
+
+    @classmethod
+    def load(cls, path: Path) -> "StoredImages":
+        tensors, notes = read_tensors(path)
+        if (bits := tensors.get("pixel_bits")) is not None:
+            tensors["pixels"] = torch.from_numpy(np.unpackbits(bits.numpy(), axis=-1, count=bits.shape[1])).mul_(255)
+        characters = None
+        if "pixels" in tensors:
+            characters = Characters(tensors["pixels"], tensors["drawings_per_character"].long(), notes["fingerprint"])
+        encoder, embeddings = under("encoder.", tensors), tensors.get("embeddings")
+        return cls(tensors["counts"].long(), notes["transforms"], notes["fingerprint"], encoder, embeddings, characters)

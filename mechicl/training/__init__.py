@@ -1,0 +1,1 @@
+"""Training. Nothing here imports TransformerLens or captum."""

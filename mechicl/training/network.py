@@ -1,0 +1,60 @@
+"""What one training step differentiates."""
+
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Generator, Tensor, nn
+
+from mechicl.config import Config
+from mechicl.data.pixels import PixelBank
+from mechicl.model.encoder import Encoder
+from mechicl.model.fast_encoder import encode
+from mechicl.model.fast_transformer import FastTransformer
+from mechicl.model.shape import Weights, initial_weights, prefixed
+from mechicl.runs.images import StoredImages
+from mechicl.seeds import stream
+
+
+class Network(nn.Module):
+    """The encoder, the Transformer and the images that they read, all on one device."""
+
+    embeddings: Tensor | None
+
+    def __init__(self, config: Config, images: StoredImages, bf16: bool) -> None:
+        super().__init__()
+        self.config, self.layout, self.bf16 = config, images.layout(config), bf16
+        weights = initial_weights(config, self.layout.labels, stream(config.seed, "transformer"))
+        self.transformer = FastTransformer(weights, config.layers)
+        self.encoder = Encoder(config.image_size, config.invert, stream(config.seed, "encoder"))
+        self.encoder.load_state_dict(images.encoder)
+        self.encoder.requires_grad_(config.joint).train(config.joint)
+        self.bank = images.characters and PixelBank(images.characters, self.layout, images.counts, config.exemplars)
+        self.register_buffer("embeddings", images.embeddings, persistent=False)
+
+    def fetch(self, tokens: Int[Tensor, "n 17"], rng: Generator) -> Float[Tensor, "n 9 ..."]:
+        """The episodes' images: their pixels with fresh noise, or else their embeddings."""
+        ids = tokens[:, ::2] - self.layout.labels
+        if self.bank is None:
+            assert self.embeddings is not None
+            return F.embedding(ids, self.embeddings).float()
+        pixels = self.bank(ids)
+        if self.config.noise:
+            pixels += self.config.noise * torch.randn(pixels.shape, generator=rng, device=pixels.device)
+        return pixels
+
+    def forward(self, images: Float[Tensor, "n 9 ..."], labels: Int[Tensor, "n 9"]) -> Float[Tensor, "n label"]:
+        """The logits at the query, from what ``fetch`` returned."""
+        # Autocast's cache of cast weights would go stale inside a CUDA graph.
+        with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
+            if self.bank is not None:
+                images = encode(self.encoder, images.flatten(0, 1)).unflatten(0, labels.shape)
+            return self.transformer(images.float(), labels).float()
+
+    def loss(self, images: Float[Tensor, "n 9 ..."], labels: Int[Tensor, "n 9"]) -> Float[Tensor, ""]:
+        return F.cross_entropy(self(images, labels), labels[:, -1])
+
+    def weights(self) -> Weights:
+        """Everything that training changes, under the hooked model's names."""
+        return self.transformer.weights() | (prefixed("encoder.", self.encoder.state_dict()) if self.config.joint else {})

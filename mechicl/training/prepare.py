@@ -1,0 +1,59 @@
+"""The first stage of a run: from characters to the images that the Transformer trains on."""
+
+import torch
+
+from mechicl.config import Config
+from mechicl.data.characters import Characters
+from mechicl.data.layout import Layout
+from mechicl.data.pixels import PixelBank, images_per_class
+from mechicl.data.sources import load_characters
+from mechicl.errors import MechiclError
+from mechicl.model.encoder import Encoder
+from mechicl.model.shape import Weights
+from mechicl.runs.folder import RunFolder
+from mechicl.runs.images import StoredImages
+from mechicl.seeds import stream
+from mechicl.training.pretrain import embed_all, pretrain
+
+
+class Ingredients:
+    """What a run reads from outside its folder. Reading it first means that bad input leaves no folder behind."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.characters = load_characters(config)
+        self.layout = Layout.plan(config, len(self.characters.counts))
+        self.borrowed = _borrow_encoder(config, self.characters) if config.encoder else None
+
+    def prepare(self, device: torch.device) -> StoredImages:
+        config, characters = self.config, self.characters
+        counts = images_per_class(characters, self.layout, config)
+        bank = PixelBank(characters, self.layout, counts, config.exemplars).to(device)
+        encoder = Encoder(config.image_size, config.invert, stream(config.seed, "encoder")).to(device)
+        if self.borrowed is not None:
+            encoder.load_state_dict(self.borrowed)
+        elif config.encoder_steps or not config.joint:
+            pretrain(encoder, bank, characters, config)
+        kept = (None, characters) if config.trains_on_pixels else (embed_all(encoder, bank).cpu(), None)
+        return StoredImages(counts, self.layout.transforms, characters.fingerprint, encoder.cpu().state_dict(), *kept)
+
+
+def _borrow_encoder(config: Config, characters: Characters) -> Weights:
+    folder = RunFolder.find(config.encoder)
+    lender, images = folder.read_config(), StoredImages.load(folder.images_file)
+    if lender.joint:
+        raise MechiclError(f"--encoder {config.encoder} was trained jointly: name a run with a frozen encoder.")
+    if (lender.image_size, lender.invert) != (config.image_size, config.invert):
+        flags = f"--image-size {lender.image_size} --{'' if lender.invert else 'no-'}invert"
+        raise MechiclError(f"--encoder {config.encoder} was trained on other images: add {flags}.")
+    if images.fingerprint != characters.fingerprint:
+        raise MechiclError(
+            f"--encoder {config.encoder} was trained on other data, so it may have seen this data's held-out "
+            f"characters: use --data {lender.data}, or leave --encoder out."
+        )
+    if lender.heldout_characters < config.heldout_characters:
+        raise MechiclError(
+            f"--encoder {config.encoder} has seen some of the characters to hold out: "
+            f"use --heldout-characters {lender.heldout_characters} or fewer."
+        )
+    return images.encoder

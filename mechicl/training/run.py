@@ -1,0 +1,130 @@
+"""Training into a run folder, from its start or from its last saved state."""
+
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from mechicl.config import Config
+from mechicl.data.sources import NAMED_SOURCES
+from mechicl.devices import resolve_device
+from mechicl.errors import MechiclError
+from mechicl.progress import progress, say
+from mechicl.runs.folder import RunFolder, shipped_names
+from mechicl.runs.images import StoredImages
+from mechicl.training.interrupts import Stopped, deferred_signals
+from mechicl.training.logs import describe, require_tensorboard, save_curves, tensorboard_log
+from mechicl.training.options import Options
+from mechicl.training.prepare import Ingredients
+from mechicl.training.trainer import Trainer, wants_bf16
+
+
+def start(config: Config, out: Path, options: Options) -> RunFolder:
+    """Trains into a new folder."""
+    folder = RunFolder(out)
+    folder.require_unused()
+    device = _checked_device(config, options)
+    ingredients = Ingredients(config)
+    with folder.locked():
+        folder.require_unused()
+        folder.write_config(_anchored(config))
+        ingredients.prepare(device).save(folder.images_file)
+        del ingredients
+        _Run(folder, config, device, options).finish()
+    return folder
+
+
+def resume(path: Path, options: Options) -> RunFolder:
+    """Continues from the last saved state, or from the beginning if none was saved."""
+    folder = RunFolder(path)
+    if not folder.config_file.is_file():
+        raise MechiclError(f"--resume {path} is not a run folder: give the --out of an earlier run, or start anew.")
+    config = folder.read_config()
+    if folder.model_file.exists() and not folder.state_file.exists():
+        raise MechiclError(f"{folder.state_file} is missing, so this run cannot continue: train into a new --out.")
+    device = _checked_device(config, options)
+    with folder.locked():
+        if not folder.images_file.exists():
+            Ingredients(config).prepare(device).save(folder.images_file)
+        _Run(folder, config, device, options).finish()
+    return folder
+
+
+def _checked_device(config: Config, options: Options) -> torch.device:
+    device = resolve_device(options.device)
+    wants_bf16(config, device)
+    if options.tensorboard:
+        require_tensorboard()
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+    return device
+
+
+def _anchored(config: Config) -> Config:
+    """With absolute paths, so that the run resumes from any working directory."""
+    if config.data not in NAMED_SOURCES:
+        config = replace(config, data=str(Path(config.data).expanduser().resolve()))
+    if config.encoder and config.encoder not in shipped_names():
+        config = replace(config, encoder=str(Path(config.encoder).expanduser().resolve()))
+    return config
+
+
+class _Run:
+    def __init__(self, folder: RunFolder, config: Config, device: torch.device, options: Options) -> None:
+        self.folder, self.config, self.options = folder, config, options
+        self.trainer = Trainer(config, StoredImages.load(folder.images_file), device, options.compile)
+        spent = self.trainer.restore(folder.state_file) if folder.state_file.exists() else 0.0
+        self.began, self.saved = time.monotonic() - spent, self.trainer.step
+        kept = min(config.snapshots, config.steps)
+        self.snapshots = {config.steps * index // kept for index in range(kept + 1)} if kept else set()
+        self.resume_command = f"python -m mechicl.train --resume {shlex.quote(str(folder.path))}"
+
+    def finish(self) -> None:
+        trainer, config = self.trainer, self.config
+        board = self.folder.path / "tensorboard" if self.options.tensorboard else None
+        with (
+            deferred_signals() as signals,
+            tensorboard_log(board, trainer.step) as log,
+            progress(f"Training on {trainer.device} from step {trainer.step}", config.steps, trainer.step) as advance,
+        ):
+            self._write(state=True)
+            while trainer.step < config.steps:
+                trainer.advance()
+                advance(1)
+                stopping, last = bool(signals), trainer.step == config.steps
+                measuring = last or trainer.step % config.eval_every == 0
+                saving = last or stopping or trainer.step % self.options.save_every == 0
+                if measuring or saving or trainer.step in self.snapshots:
+                    self._require_finite()
+                    if measuring:
+                        log(row := trainer.record(time.monotonic() - self.began))
+                        say(describe(row, config.steps))
+                    self._write(state=saving)
+                if stopping and not last:
+                    raise Stopped(f"Saved at step {self.saved}. To continue: {self.resume_command}", signals[0])
+            save_curves(trainer.rows, self.folder.plot_file)
+
+    def _require_finite(self) -> None:
+        if not self.trainer.is_finite():
+            raise MechiclError(
+                f"The loss is not finite by step {self.trainer.step}. {self.folder.path} keeps the last good state, "
+                f"of step {self.saved}: train again with a lower --learning-rate or more --warmup-steps."
+            )
+
+    def _write(self, state: bool) -> None:
+        """The state is the record. What comes before it here is written again on the way back from an earlier state,
+        and what comes after it is written again as soon as it is restored."""
+        trainer, folder = self.trainer, self.folder
+        try:
+            if trainer.step in self.snapshots:
+                folder.snapshot_file(trainer.step).parent.mkdir(exist_ok=True)
+                trainer.save_weights(folder.snapshot_file(trainer.step))
+            if state:
+                trainer.save_state(folder.state_file, time.monotonic() - self.began)
+                self.saved = trainer.step
+                trainer.save_weights(folder.model_file)
+            folder.write_metrics(trainer.rows)
+        except (MechiclError, OSError) as error:
+            raise MechiclError(f"{error} The state of step {self.saved} is safe; then run {self.resume_command}") from error

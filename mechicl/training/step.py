@@ -1,0 +1,104 @@
+"""One update of the weights: eager, compiled, or replayed as a CUDA graph."""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechicl.progress import say
+from mechicl.training.network import Network
+
+_STEPS_BEFORE_CAPTURE = 3
+_NEGLIGIBLE = 1e-25
+
+
+class Step:
+    """Calling it takes one Adam step and adds the loss to ``loss_sum``. Nothing in it waits for the device."""
+
+    def __init__(self, network: Network, device: torch.device, compile: bool) -> None:
+        self.network, self.device = network, device
+        self.graphed = compile and device.type == "cuda"
+        tables = [network.transformer.W_E, network.transformer.W_U]
+        others = [p for p in network.parameters() if p.requires_grad and not any(p is table for table in tables)]
+        # A graph replays with whatever a tensor holds, but would freeze a float.
+        self.rates = [torch.zeros((), device=device) for _ in range(2)]
+        self.optimizer = torch.optim.Adam(
+            [{"params": others, "lr": self.rates[0]}, {"params": tables, "lr": self.rates[1]}],
+            fused=device.type != "meta",
+            capturable=self.graphed,
+        )
+        self.loss_sum = torch.zeros((), device=device)
+        self._loss: Callable[[Tensor, Tensor], Tensor] = network.loss
+        self._wants_compiling, self._calls = compile, 0
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._inputs: tuple[Tensor, ...] = ()
+
+    def __call__(self, images: Float[Tensor, "n 9 ..."], labels: Int[Tensor, "n 9"], rate: float) -> None:
+        self.rates[0].fill_(rate)
+        self.rates[1].fill_(rate * self.network.config.label_rate_scale)
+        if self._wants_compiling:
+            self._compile(images, labels)
+        if self.graphed:
+            self._replay(images, labels)
+        else:
+            self._update(images, labels)
+
+    def _update(self, images: Tensor, labels: Tensor) -> None:
+        self.optimizer.zero_grad()
+        loss = self._loss(images, labels)
+        loss.backward()
+        self.optimizer.step()
+        self.loss_sum += loss.detach()
+
+    def _compile(self, images: Tensor, labels: Tensor) -> None:
+        """Compiles both passes on a trial batch that leaves no trace, so that a failure costs nothing."""
+        self._wants_compiling = False
+        before = {name: value.clone() for name, value in self.network.state_dict().items()}
+        compiled = torch.compile(self.network.loss, fullgraph=True, dynamic=False)
+        say("Compiling the step ...")
+        try:
+            compiled(images, labels).backward()
+            self._loss = compiled
+        except (RuntimeError, OSError) as error:
+            say(f"Could not compile ({str(error).strip().splitlines()[0]}), so training goes on without.")
+        self.network.load_state_dict(before)
+
+    def _replay(self, images: Tensor, labels: Tensor) -> None:
+        """PyTorch's recipe for capturing a whole step, except that the warm-up steps are the run's own."""
+        self._calls += 1
+        with torch.cuda.device(self.device):
+            if self._calls <= _STEPS_BEFORE_CAPTURE:
+                side = torch.cuda.Stream()
+                side.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(side):
+                    self._update(images, labels)
+                torch.cuda.current_stream().wait_stream(side)
+                return
+            if self._graph is None:
+                self._graph, self._inputs = torch.cuda.CUDAGraph(), (images.clone(), labels.clone())
+                self.optimizer.zero_grad()
+                with torch.cuda.graph(self._graph):
+                    self._update(*self._inputs)
+            self._inputs[0].copy_(images)
+            self._inputs[1].copy_(labels)
+            self._graph.replay()
+
+    def flush_moments(self) -> None:
+        """Zeroes the vanishing momentum of rare labels before it turns denormal, which many CPUs are slow at."""
+        for table in self.optimizer.param_groups[1]["params"]:
+            if (momentum := self.optimizer.state[table].get("exp_avg")) is not None:
+                momentum.masked_fill_(momentum.abs() < _NEGLIGIBLE, 0)
+
+    def state(self) -> dict[str, Tensor]:
+        state = {"loss_sum": self.loss_sum}
+        for name, parameter in self.network.named_parameters():
+            state |= {f"{name}/{key}": value for key, value in self.optimizer.state.get(parameter, {}).items()}
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        parameters = dict(self.network.named_parameters())
+        self.loss_sum.copy_(state["loss_sum"])
+        for entry in state.keys() - {"loss_sum"}:
+            name, key = entry.split("/")
+            self.optimizer.state[parameters[name]][key] = state[entry].to(self.device)

@@ -1,0 +1,88 @@
+"""A model in training: its weights, its optimiser, and where it is in its stream of episodes."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mechicl.config import Config
+from mechicl.devices import has_bf16
+from mechicl.episodes.batch import Episodes
+from mechicl.episodes.sampler import Sampler
+from mechicl.errors import MechiclError
+from mechicl.model.shape import prefixed, under
+from mechicl.runs.images import StoredImages
+from mechicl.runs.storage import read_tensors, write_tensors
+from mechicl.seeds import stream
+from mechicl.training.monitor import measure
+from mechicl.training.network import Network
+from mechicl.training.schedule import learning_rate
+from mechicl.training.step import Step
+
+_STEPS_PER_DRAW = 100
+
+
+def wants_bf16(config: Config, device: torch.device) -> bool:
+    """On a CPU, ``auto`` keeps bfloat16 for steps that run the ResNet: the Transformer's matrices are too small."""
+    if config.precision == "bf16" and not has_bf16(device):
+        raise MechiclError(f"--precision bf16 needs bfloat16 instructions, which this {device.type} lacks: use fp32.")
+    if config.precision == "auto":
+        return has_bf16(device) and (device.type == "cuda" or config.trains_on_pixels)
+    return config.precision == "bf16"
+
+
+class Trainer:
+    """A step's episodes and noise depend on the seed and the step's number alone."""
+
+    def __init__(self, config: Config, images: StoredImages, device: torch.device, compile: bool = False) -> None:
+        self.config, self.device = config, device
+        self.network = Network(config, images, wants_bf16(config, device)).to(device)
+        self.sampler = Sampler(self.network.layout, images.counts, config).to(device)
+        self.update = Step(self.network, device, compile)
+        self.step = 0
+        self.rows: list[dict[str, Any]] = []
+        self._drawn: Episodes | None = None
+
+    def advance(self) -> None:
+        config, (draw, place) = self.config, divmod(self.step, _STEPS_PER_DRAW)
+        if place == 0:
+            self.update.flush_moments()
+        if place == 0 or self._drawn is None:
+            rng = stream(config.seed, "episodes", draw, device=self.device)
+            self._drawn = self.sampler.mixture(_STEPS_PER_DRAW * config.batch_size, rng, config.p_bursty, config.p_repeat)
+        batch = self._drawn[place * config.batch_size : (place + 1) * config.batch_size]
+        images = self.network.fetch(batch.tokens, stream(config.seed, "noise", self.step, device=self.device))
+        self.step += 1
+        self.update(images, batch.labels, learning_rate(config, self.step))
+
+    def record(self, seconds: float) -> dict[str, Any]:
+        """Adds a row of metrics, with the mean loss since the last."""
+        loss = self.update.loss_sum.item() / (self.step - (self.rows[-1]["step"] if self.rows else 0))
+        self.update.loss_sum.zero_()
+        accuracies = measure(self.network, self.sampler, self.config)
+        self.rows.append({"step": self.step, "seconds": round(seconds, 1), "loss": loss} | accuracies)
+        return self.rows[-1]
+
+    def is_finite(self) -> bool:
+        finite = torch.stack([value.isfinite().all() for value in self.network.state_dict().values()]).all()
+        return bool(finite) and math.isfinite(self.update.loss_sum.item())
+
+    def save_weights(self, path: Path) -> None:
+        write_tensors(path, self.network.weights(), {"step": self.step})
+
+    def save_state(self, path: Path, seconds: float) -> None:
+        tensors = prefixed("network.", self.network.state_dict()) | prefixed("adam.", self.update.state())
+        notes = {"step": self.step, "rows": self.rows, "seconds": seconds, "threads": torch.get_num_threads()}
+        write_tensors(path, tensors, notes)
+
+    def restore(self, path: Path) -> float:
+        """Returns the seconds spent so far."""
+        tensors, notes = read_tensors(path)
+        self.network.load_state_dict(under("network.", tensors))
+        self.update.restore(under("adam.", tensors))
+        self.step, self.rows = notes["step"], notes["rows"]
+        if self.device.type == "cpu":
+            # Sums are split among the threads, so their number decides the last bits.
+            torch.set_num_threads(notes["threads"])
+        return float(notes["seconds"])
