@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from mechicl.cli.allocator import keep_freed_memory
 from mechicl.config import MAX_SEED, check_range
 from mechicl.errors import MechiclError
 
@@ -54,6 +55,7 @@ def print_json(content: dict[str, Any]) -> None:
 def run(main: Callable[[list[str]], None]) -> NoReturn:
     """Runs a command. What the user can fix ends in one line on standard error, without a traceback."""
     try:
+        keep_freed_memory()
         main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:

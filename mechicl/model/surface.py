@@ -1,0 +1,141 @@
+"""The properties and methods of HookedTransformer that TransformerLens's tools and its users call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformer_lens import ActivationCache, FactoredMatrix, HookedRootModule
+
+from mechicl.errors import MechiclError
+from mechicl.model.embedding import Embed, PosEmbed
+from mechicl.model.layers import LayerNorm, ModelConfig, Unembed
+
+_HOOK_FLAGS = {
+    "hook_result": "use_attn_result",
+    "hook_mlp_in": "use_hook_mlp_in",
+    **dict.fromkeys(("hook_q_input", "hook_k_input", "hook_v_input"), "use_split_qkv_input"),
+}
+
+
+def _weight(path: str) -> Any:
+    return property(attrgetter(path))
+
+
+def _stacked(path: str) -> Any:
+    return property(lambda self: torch.stack([attrgetter(path)(block) for block in self.blocks]))
+
+
+class LensSurface(HookedRootModule, ABC):
+    cfg: ModelConfig
+    embed: Embed
+    pos_embed: PosEmbed
+    blocks: nn.ModuleList
+    ln_final: LayerNorm
+    unembed: Unembed
+
+    W_E, W_pos, W_U, b_U = map(_weight, ("embed.W_E", "pos_embed.W_pos", "unembed.W_U", "unembed.b_U"))
+    W_Q, W_K, W_V, W_O = map(_stacked, ("attn.W_Q", "attn.W_K", "attn.W_V", "attn.W_O"))
+    b_Q, b_K, b_V, b_O = map(_stacked, ("attn.b_Q", "attn.b_K", "attn.b_V", "attn.b_O"))
+    W_in, b_in, W_out, b_out = map(_stacked, ("mlp.W_in", "mlp.b_in", "mlp.W_out", "mlp.b_out"))
+
+    @abstractmethod
+    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @property
+    def W_E_pos(self) -> Float[Tensor, "label_and_position d_model"]:
+        return torch.cat([self.W_E, self.W_pos])
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_V, self.W_O)
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    def all_head_labels(self) -> list[str]:
+        return [f"L{layer}H{head}" for layer in range(self.cfg.n_layers) for head in range(self.cfg.n_heads)]
+
+    def set_use_attn_result(self, use_attn_result: bool) -> None:
+        self.cfg.use_attn_result = use_attn_result
+
+    def set_use_split_qkv_input(self, use_split_qkv_input: bool) -> None:
+        self.cfg.use_split_qkv_input = use_split_qkv_input
+
+    def set_use_hook_mlp_in(self, use_hook_mlp_in: bool) -> None:
+        self.cfg.use_hook_mlp_in = use_hook_mlp_in
+
+    def run_with_cache(  # type: ignore[override]
+        self, *args: Any, return_cache_object: bool = True, remove_batch_dim: bool = False, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        out, cache = super().run_with_cache(*args, remove_batch_dim=remove_batch_dim, **kwargs)
+        return out, ActivationCache(cache, self, has_batch_dim=not remove_batch_dim) if return_cache_object else cache
+
+    def run_with_hooks(self, *args: Any, **kwargs: Any) -> Any:
+        for name, _ in kwargs.get("fwd_hooks", ()):
+            self._require_live(name)
+        return super().run_with_hooks(*args, **kwargs)
+
+    def add_hook(self, name: Any, *args: Any, **kwargs: Any) -> None:
+        self._require_live(name)
+        super().add_hook(name, *args, **kwargs)
+
+    def tokens_to_residual_directions(self, tokens: int | str | Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
+        """The direction that each label's logit reads from the normalised stream, with the final LayerNorm's gain."""
+        labels = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
+        if not ((labels >= 0) & (labels < self.cfg.d_vocab)).all():
+            raise MechiclError(f"Only labels have logits: give tokens from 0 to {self.cfg.d_vocab - 1}.")
+        return self.W_U.T[labels] * self.ln_final.w
+
+    def accumulated_bias(
+        self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
+    ) -> Float[Tensor, " d_model"]:
+        """The sum of the output biases that precede ``layer``, or that precede its MLP."""
+        bias = self.b_O[: layer + mlp_input].sum(dim=0)
+        return bias + self.b_out[:layer].sum(dim=0) if include_mlp_biases else bias
+
+    def to_str_tokens(self, tokens: Any) -> list[Any]:
+        """``"label 7"`` or ``"image 12990"`` for each token, which ``to_tokens`` reads back."""
+        tokens = torch.atleast_1d(torch.as_tensor(tokens))
+        if tokens.ndim > 1:
+            return self.to_str_tokens(tokens[0]) if len(tokens) == 1 else [self.to_str_tokens(row) for row in tokens]
+        return [f"{'label' if token < self.cfg.d_vocab else 'image'} {token}" for token in tokens.tolist()]
+
+    def to_single_token(self, name: str) -> int:
+        number = name.rpartition(" ")[2]
+        if not (number.isdecimal() and int(number) < self.embed.size and name in (number, *self.to_str_tokens(int(number)))):
+            raise MechiclError(f"{name!r} names no token: this model reads no text, so write one like 'label 7'.")
+        return int(number)
+
+    def to_tokens(self, input: Any, **_: Any) -> Int[Tensor, "batch pos"]:
+        """A batch of tokens on the model's device, from ids or from the names that ``to_str_tokens`` gives."""
+        if isinstance(input, str):
+            input = [input]
+        if isinstance(input, list | tuple):
+            input = [self.to_single_token(item) if isinstance(item, str) else item for item in input]
+        tokens = torch.atleast_2d(torch.as_tensor(input))
+        if tokens.is_floating_point() or tokens.dtype == torch.bool:
+            raise MechiclError("The model takes integer tokens: for pixels, use forward_images or tokenize.")
+        if tokens.ndim != 2 or not tokens.numel() or tokens.shape[1] > self.cfg.n_ctx:
+            raise MechiclError(f"Tokens of shape {list(tokens.shape)} do not fit: give [batch, 1 to {self.cfg.n_ctx}].")
+        if not tokens.is_meta and not ((tokens >= 0) & (tokens < self.embed.size)).all():
+            raise MechiclError(
+                f"A token is out of range: this model has 0 to {self.embed.size - 1}. "
+                "Tokens belong to the model that sampled or tokenized them."
+            )
+        return tokens.to(self.W_U.device, torch.long)
+
+    def _require_live(self, name: object) -> None:
+        flag = _HOOK_FLAGS.get(name.rpartition(".")[2]) if isinstance(name, str) else None
+        if flag and not getattr(self.cfg, flag):
+            raise MechiclError(f"A hook on {name} would never run: call model.set_{flag}(True) first.")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every move and cast comes through here, so ``cfg`` follows them all."""
+        super()._apply(fn, recurse)
+        self.cfg.device, self.cfg.dtype = str(self.W_U.device), self.W_U.dtype
+        return self

@@ -1,0 +1,73 @@
+"""Opening a checkpoint as a hooked model."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from mechicl.config import Config
+from mechicl.data.pixels import PixelBank
+from mechicl.data.sources import load_characters
+from mechicl.devices import resolve_device
+from mechicl.episodes.sampler import Sampler
+from mechicl.errors import MechiclError
+from mechicl.model.haiku import read_haiku
+from mechicl.model.hooked import HookedModel
+from mechicl.model.shape import Weights, prefixed
+from mechicl.runs.folder import RunFolder
+from mechicl.runs.images import StoredImages
+from mechicl.runs.storage import read_tensors
+
+
+def load(
+    checkpoint: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    device: str | torch.device = "cpu",
+    data: str | os.PathLike[str] | None = None,
+) -> HookedModel:
+    """A shipped checkpoint by name, a run folder, or the authors' Haiku weights in a ``.npz``, in evaluation mode.
+
+    ``step`` opens a run's snapshot. ``data`` names the data set that it was trained on, as ``--data`` does; only
+    ``model.pixels`` needs it. Nothing is unpickled.
+    """
+    target, name, path = resolve_device(device), str(checkpoint), Path(checkpoint).expanduser()
+    if path.suffix == ".npz" and path.is_file():
+        if step is not None or data is not None:
+            raise MechiclError(f"{name} is one set of weights without a record of its classes: leave out step and data.")
+        return _build(*read_haiku(path), name).to(target)
+    folder = RunFolder.find(checkpoint)
+    config, (weights, _) = folder.read_config(), read_tensors(_weights_file(folder, step, name))
+    images = StoredImages.load(folder.images_file)
+    model = _build(prefixed("encoder.", images.encoder) | weights, config, name)
+    layout, characters = images.layout(config), images.characters
+    if (layout.classes, layout.labels) != (len(images.counts), model.cfg.d_vocab):
+        raise MechiclError(f"The files of {name} disagree about its classes: restore its config.json from a copy.")
+    if data is not None:
+        characters = load_characters(replace(config, data=str(data)))
+        if characters.fingerprint != images.fingerprint:
+            raise MechiclError(f"{data} is not the data that {name} was trained on, which was {config.data}: give that.")
+    bank = characters and PixelBank(characters, layout, images.counts, config.exemplars)
+    model.attach_images(Sampler(layout, images.counts, config), images.embeddings, bank)
+    return model.to(target)
+
+
+def _weights_file(folder: RunFolder, step: int | None, name: str) -> Path:
+    if step is None:
+        if not folder.model_file.exists() and not folder.metrics_file.exists():
+            raise MechiclError(f"{name} has no weights yet: continue it with python -m mechicl.train --resume {name}")
+        return folder.model_file
+    if step not in (steps := folder.snapshot_steps()):
+        choices = f"use one of {', '.join(map(str, steps))}" if steps else "it keeps none, so leave the step out"
+        raise MechiclError(f"{name} has no snapshot of step {step}: {choices}.")
+    return folder.snapshot_file(step)
+
+
+def _build(weights: Weights, config: Config, name: str) -> HookedModel:
+    try:
+        return HookedModel(weights, config, name)
+    except (RuntimeError, KeyError) as error:
+        raise MechiclError(
+            f"The weights of {name} do not fit the paper's model with {config.layers} layers: restore it from a copy."
+        ) from error
