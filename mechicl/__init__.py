@@ -8,17 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mechicl.episodes.batch import Episodes
+    from mechicl.episodes.counterfactuals import Pairs, sample_pairs
     from mechicl.episodes.sampler import sample_episodes
     from mechicl.errors import MechiclError
     from mechicl.model.hooked import HookedModel
     from mechicl.runs.loading import load
 
-__all__ = ["Episodes", "HookedModel", "MechiclError", "load", "sample_episodes"]
+__all__ = ["Episodes", "HookedModel", "MechiclError", "Pairs", "load", "sample_episodes", "sample_pairs"]
 
 _HOMES = {
     "Episodes": "episodes.batch",
     "HookedModel": "model.hooked",
     "MechiclError": "errors",
+    "Pairs": "episodes.counterfactuals",
+    "sample_pairs": "episodes.counterfactuals",
     "load": "runs.loading",
     "sample_episodes": "episodes.sampler",
 }

@@ -76,6 +76,9 @@ class Layout:
             return 800, 1200
         return self.trained_labels // 4 + 1, self.trained_labels - self.trained_labels // 4
 
+    def rarest_ranks(self) -> Ranks:
+        return max(self.trained_labels - 99, 1), self.trained_labels
+
     def _place(self, classes: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
         return torch.where(classes < self.trained, self.classes - 1 - classes, classes - self.trained)
 

@@ -11,13 +11,13 @@ from mechicl.config import Config
 from mechicl.data.layout import Layout, Ranks
 from mechicl.data.pixels import first_ids
 from mechicl.episodes.batch import PAIRS, Episodes, interleave
+from mechicl.episodes.kinds import KINDS
 from mechicl.errors import MechiclError
 from mechicl.seeds import stream
 
 if TYPE_CHECKING:
     from mechicl.model.hooked import HookedModel
 
-KINDS = ("bursty", "non_bursty", "icl", "icl_trained", "iwl")
 _SLOTS = PAIRS + 1
 # Integer thresholds keep the Zipf tail exact on devices without float64.
 _RESOLUTION = 2**52

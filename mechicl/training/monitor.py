@@ -14,10 +14,10 @@ _BATCH = 64
 
 def evaluations(layout: Layout) -> dict[str, tuple[str, Ranks | None, Ranks | None]]:
     """By name: the kind of episode, its label ranks and its class ranks."""
-    labels, classes = layout.trained_labels, layout.trained
+    classes = layout.trained
     return {
         "icl": ("icl", layout.middle_ranks(), None),
-        "icl_rare": ("icl", (max(labels - 99, 1), labels), None),
+        "icl_rare": ("icl", layout.rarest_ranks(), None),
         "icl_01": ("icl", None, None),
         "icl_trained": ("icl_trained", layout.middle_ranks(), None),
         "iwl_common": ("iwl", None, (1, min(10, classes))),

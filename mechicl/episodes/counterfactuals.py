@@ -1,0 +1,92 @@
+"""Counterfactuals of ICL episodes, each of which changes one step of the in-context answer."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechicl.data.layout import Ranks
+from mechicl.episodes.batch import PAIRS, Episodes, interleave
+from mechicl.episodes.kinds import COUNTERFACTUALS
+from mechicl.episodes.sampler import Sampler
+from mechicl.errors import MechiclError
+from mechicl.seeds import stream
+
+if TYPE_CHECKING:
+    from mechicl.model.hooked import HookedModel
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The arguments that the probes take. ``answers`` holds the clean episode's right label and its wrong one."""
+
+    clean: Episodes
+    corrupt: Episodes
+
+    @property
+    def answers(self) -> Int[Tensor, "episode 2"]:
+        return self.clean.answers
+
+    @property
+    def arguments(self) -> tuple[Int[Tensor, "episode 17"], Int[Tensor, "episode 17"], Int[Tensor, "episode 2"]]:
+        """For a probe of pairs: ``probes.patch_activations(model, *pairs.arguments)``."""
+        return self.clean.tokens, self.corrupt.tokens, self.answers
+
+
+def sample_pairs(
+    model: "HookedModel",
+    counterfactual: str,
+    n: int,
+    *,
+    seed: int = 0,
+    label_ranks: Ranks | None = None,
+    to_ranks: Ranks | None = None,
+) -> Pairs:
+    """``sample_episodes(model, "icl", ...)`` and a counterfactual of each episode.
+
+    - ``swap-labels``: the two labels change places. What is copied changes, and where to look does not.
+    - ``swap-images``: the two classes change places in the context, and the labels stay. Only where to look changes.
+    - ``swap-query``: the query is a new image of the other class.
+    - ``remove-support``: images of a third class stand in for those that match the query.
+    - ``change-rank``: two other labels, from ``to_ranks`` or else the 100 rarest, stand in for the episode's.
+    """
+    if counterfactual not in COUNTERFACTUALS:
+        raise MechiclError(f"There is no counterfactual {counterfactual!r}: use one of {', '.join(COUNTERFACTUALS)}.")
+    if to_ranks is not None and counterfactual != "change-rank":
+        raise MechiclError(f"Only change-rank moves the labels to other ranks: leave them out for {counterfactual}.")
+    sampler, device = model.sampler, model.cfg.device
+    clean = sampler.sample("icl", n, stream(seed, "icl", device=device), label_ranks)
+    return Pairs(clean, _counterfactual(sampler, clean, counterfactual, to_ranks, stream(seed, "pairs", device=device)))
+
+
+def _counterfactual(sampler: Sampler, clean: Episodes, name: str, to_ranks: Ranks | None, rng: torch.Generator) -> Episodes:
+    images, classes, labels = clean.tokens[:, ::2], clean.classes, clean.labels
+    matches, is_query = classes == classes[:, -1:], sampler.own == PAIRS
+    # Slots in the order: four of the other class, four of the query's, the query.
+    order = matches.int().argsort(dim=1, stable=True)
+    both_classes, both_labels = classes.gather(1, order[:, ::PAIRS]), labels.gather(1, order[:, ::PAIRS])
+    other_class, other_label = both_classes[:, :1], both_labels[:, :1]
+    if name == "swap-labels":
+        labels = both_labels.sum(dim=1, keepdim=True) - labels
+    elif name == "swap-images":
+        partner = order.scatter(1, order, torch.cat([order[:, :PAIRS].roll(PAIRS // 2, dims=1), order[:, PAIRS:]], dim=1))
+        images, classes = images.gather(1, partner), classes.gather(1, partner)
+        labels = torch.where(is_query, other_label, labels)
+    elif name == "swap-query":
+        spare = sampler.images(other_class.expand(-1, PAIRS // 2 + 1), rng)
+        unused = (spare[:, :, None] != images[:, None]).all(dim=2).int().argmax(dim=1, keepdim=True)
+        images = torch.where(is_query, spare.gather(1, unused), images)
+        classes, labels = torch.where(is_query, other_class, classes), torch.where(is_query, other_label, labels)
+    elif name == "remove-support":
+        if len(sampler.layout.heldout) < 3:
+            raise MechiclError("remove-support needs a third held-out class: train with more --heldout-characters.")
+        third = sampler.other_than(both_classes, sampler.layout.heldout, 1, rng)
+        classes = torch.where(matches & ~is_query, third, classes)
+        images = torch.where(matches & ~is_query, sampler.images(classes, rng), images)
+    else:
+        band = sampler.layout.labels_at(to_ranks or sampler.layout.rarest_ranks())
+        fresh = sampler.two_of(band, len(clean), rng, "labels")
+        labels = torch.where(matches, fresh[:, :1], fresh[:, 1:])
+    return Episodes(interleave(images, labels), classes, labels)

@@ -1,0 +1,11 @@
+"""The names of episodes and counterfactuals, apart from torch so that ``--help`` can list them."""
+
+KINDS = ("bursty", "non_bursty", "icl", "icl_trained", "iwl")
+
+COUNTERFACTUALS = {
+    "swap-labels": "the two labels change places, so the other label becomes right",
+    "swap-images": "the two classes' images change places under the same labels, so the other label becomes right",
+    "swap-query": "the query becomes an image of the other class, so the other label becomes right",
+    "remove-support": "images of a third class replace those that match the query, so neither label is right",
+    "change-rank": "two labels of another frequency rank replace the episode's two",
+}

@@ -1,0 +1,70 @@
+"""How much each head attends to chosen positions."""
+
+import torch
+from einops import einsum
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from probes.checks import Model, ProbeError, checked_tokens, holds
+from probes.moments import Mean
+from probes.result import Result
+from probes.running import batches, progress, record
+from probes.sites import SITES
+
+
+@torch.no_grad()
+def attention_scores(
+    model: Model,
+    tokens: Int[Tensor, "episode position"],
+    targets: Bool[Tensor, "*episode query key"],
+    candidates: Bool[Tensor, "*episode query key"] | None = None,
+    *,
+    batch_size: int | None = None,
+) -> Result:
+    """Each head's attention to the ``targets``, against that of a head which cannot tell them from other candidates.
+
+    The axes are measure, layer and head. The measures are:
+
+    - ``attention``: the head's attention on the targets;
+    - ``chance``: what they would get if it spread its attention on the ``candidates`` evenly;
+    - ``score``: the excess over chance, scaled so that attending to the targets alone gives 1.
+
+    Candidates default to every position that the query can see. A query counts if some but not all of its candidates
+    are targets, and an episode counts if one of its queries does.
+    """
+    tokens = checked_tokens(model, tokens)
+    n, length = tokens.shape
+    visible = torch.ones(length, length, dtype=torch.bool, device=tokens.device).tril()
+    targets = _checked_mask(targets, n, visible)
+    candidates = _checked_mask(visible if candidates is None else candidates, n, visible)
+    if not holds(candidates | ~targets):
+        raise ProbeError("Some targets are not candidates: the candidates must include them.")
+    share = targets.sum(dim=-1) / candidates.sum(dim=-1).clamp(min=1)
+    counted = (share > 0) & (share < 1)
+    if not tokens.is_meta:
+        kept = counted.any(dim=1)
+        tokens, targets, candidates, share, counted = (x[kept] for x in (tokens, targets, candidates, share, counted))
+    if not len(tokens):
+        raise ProbeError("No query can see both a target and another candidate: check the masks, indexed [query, key].")
+    weights = counted / counted.sum(dim=1, keepdim=True)
+    names = [SITES["pattern"].hook_name(layer) for layer in range(model.cfg.n_layers)]
+    mean, parts = Mean(), batches(tokens, batch_size)
+    with progress("Reading attention", len(parts)) as advance:
+        for rows in parts:
+            cache = record(model, tokens[rows], names)[1]
+            pattern = torch.stack([cache[name] for name in names])
+            on_targets = targets[rows] * weights[rows, :, None]
+            evenly = candidates[rows] * (share * weights)[rows, :, None]
+            excess = (on_targets - evenly) / (1 - share[rows, :, None]).clamp(min=1e-6)
+            masks = torch.stack([on_targets, evenly, excess]).to(pattern)
+            mean.add(einsum(masks, pattern, "measure n query key, layer n head query key -> measure layer head n"))
+            advance(1)
+    layers, heads = (list(range(count)) for count in (model.cfg.n_layers, model.cfg.n_heads))
+    return mean.result("attention", {"measure": ["attention", "chance", "score"], "layer": layers, "head": heads})
+
+
+def _checked_mask(mask: object, n: int, visible: Bool[Tensor, "query key"]) -> Bool[Tensor, "n query key"]:
+    shape = (n, *visible.shape)
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape not in (shape, shape[1:]):
+        raise ProbeError(f"A mask must be a boolean tensor of shape {list(shape)} or {list(shape[1:])}.")
+    return (mask.to(visible.device) & visible).expand(shape)

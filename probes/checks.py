@@ -1,0 +1,89 @@
+"""What every probe requires of its arguments."""
+
+from collections.abc import Collection, Iterable
+from numbers import Integral
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+Model = Any
+"""Anything with TransformerLens's names: ``cfg``, ``blocks``, ``hook_dict``, ``run_with_hooks`` and so on."""
+
+
+class ProbeError(ValueError):
+    """A probe refused to give a number that would be wrong. The message names the cause and the fix."""
+
+
+def holds(condition: Bool[Tensor, "..."]) -> bool:
+    """Whether it is true everywhere. The meta device has no values, so it passes every check."""
+    return condition.is_meta or bool(condition.all())
+
+
+def device_of(model: Model) -> torch.device:
+    return next(model.parameters()).device
+
+
+def check_choice(noun: str, value: object, choices: Collection[str]) -> None:
+    if value not in tuple(choices):
+        raise ProbeError(f"There is no {noun} {value!r}: use one of {', '.join(choices)}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ProbeError(f"{name}={value!r} is out of range: give a whole number, {least} or more.")
+
+
+def check_model(model: Model) -> None:
+    if not hasattr(getattr(model, "blocks", [None])[0], "attn"):
+        raise ProbeError(f"{type(model).__name__} has no blocks with attention: give a TransformerLens-style model.")
+    if any(module.training for module in model.modules()):
+        raise ProbeError("The model is in training mode, where its activations may vary: call model.eval() first.")
+
+
+def checked_tokens(model: Model, tokens: Any, like: Tensor | None = None) -> Int[Tensor, "episode position"]:
+    """Checks the model too. ``like`` is a batch that this one must pair up with."""
+    check_model(model)
+    if not _is_integer(tokens) or tokens.ndim != 2 or not tokens.numel():
+        raise ProbeError(f"Tokens must be an integer tensor [episodes, positions], not {_describe(tokens)}.")
+    if like is not None and tokens.shape != like.shape:
+        raise ProbeError(
+            f"The two batches of tokens have shapes {list(like.shape)} and {list(tokens.shape)}: "
+            "give one counterfactual of the same length for each clean episode."
+        )
+    return tokens.to(device_of(model), torch.long)
+
+
+def checked_answers(model: Model, answers: Any, episodes: int, pair: bool = True) -> Int[Tensor, "episode answer"]:
+    """``[episodes, 2]``: the right output and the wrong one. Without ``pair``, the right one alone will do."""
+    if not pair and _is_integer(answers) and answers.ndim == 1:
+        answers = answers[:, None]
+    if not _is_integer(answers) or answers.shape not in ((episodes, 2), (episodes, 1 + pair)):
+        raise ProbeError(
+            f"Answers must be integers of shape [{episodes}, 2], the right output and the wrong one, "
+            f"not {_describe(answers)}."
+        )
+    outputs = model.W_U.shape[1]
+    if not holds((answers >= 0) & (answers < outputs)):
+        raise ProbeError(f"An answer is out of range: the model has outputs 0 to {outputs - 1}.")
+    return answers.to(device_of(model), torch.long)
+
+
+def checked_indices(noun: str, indices: Iterable[int] | int | None, size: int) -> list[int]:
+    """All ``size`` of them for ``None``."""
+    if indices is None:
+        return list(range(size))
+    chosen = list(indices) if isinstance(indices, Iterable) else [indices]
+    for index in chosen or [None]:
+        if not isinstance(index, Integral) or not 0 <= int(index) < size:
+            raise ProbeError(f"{noun.capitalize()} {index} is out of range: use {noun}s 0 to {size - 1}.")
+    return list(dict.fromkeys(map(int, chosen)))
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point() and value.dtype != torch.bool
+
+
+def _describe(value: object) -> str:
+    return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

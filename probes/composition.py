@@ -1,0 +1,63 @@
+"""What the weights alone say about heads: whether they copy, and whether one reads what another writes."""
+
+import torch
+from einops import einsum
+from jaxtyping import Int
+from torch import Tensor
+
+from probes.checks import Model, ProbeError, check_choice, check_model, holds
+from probes.result import Result
+from probes.sites import head_names
+from probes.weights import AttentionWeights, Norm, weight_and_bias
+
+
+def _heads(model: Model) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """W_Q, W_K, W_V and W_O, with all layers' heads along the first axis and the norms folded in."""
+    check_model(model)
+    layers = [AttentionWeights.of(block, Norm.of(model)) for block in model.blocks]
+    W_Q, W_K, W_V = torch.cat([layer.per_head for layer in layers], dim=1)
+    return W_Q, W_K, W_V, Norm.of(model).centre(torch.cat([layer.W_O for layer in layers]))
+
+
+@torch.no_grad()
+def copying_scores(model: Model, tokens: Int[Tensor, " token"] | None = None) -> Result:
+    """Whether attending to a token raises its own logit: 1 if the head always copies, -1 if it always suppresses.
+
+    It is the sum of the eigenvalues of ``W_E W_V W_O W_U`` over the sum of their sizes, for ``tokens`` or the whole
+    vocabulary. It says nothing of strength, nor of what earlier layers make of the token. The axes are layer and head.
+    """
+    _, _, W_V, W_O = _heads(model)
+    W_U, b_U = weight_and_bias(model, "U")
+    W_E, outputs = model.W_E, W_U.shape[1]
+    if tokens is None and len(W_E) != outputs:
+        raise ProbeError("This model's inputs and outputs differ in number: give the tokens that are both.")
+    if tokens is not None:
+        shared = min(outputs, len(W_E))
+        if tokens.ndim != 1 or tokens.is_floating_point() or not len(tokens) or not holds((tokens >= 0) & (tokens < shared)):
+            raise ProbeError(f"The tokens must be a flat tensor of integers from 0 to {shared - 1}.")
+        W_E, W_U, b_U = W_E[tokens], W_U[:, tokens], b_U[tokens]
+    W_U, _ = Norm.of(model).fold(getattr(model, "ln_final", None), W_U, b_U)
+    eigenvalues = torch.linalg.eigvals(W_O @ (W_U @ W_E) @ W_V)
+    scores = (eigenvalues.real.sum(dim=1) / eigenvalues.abs().sum(dim=1)).nan_to_num(0).view(model.cfg.n_layers, -1)
+    axes = {"layer": list(range(scores.shape[0])), "head": list(range(scores.shape[1]))}
+    return Result.exact("OV copying score", axes, scores)
+
+
+@torch.no_grad()
+def composition_scores(model: Model, into: str) -> Result:
+    """How much of an earlier head's output a later head reads into its ``q``, ``k`` or ``v``.
+
+    It is ``|AB| / (|A| |B|)`` in the Frobenius norm, for the writer's OV matrix and the reader's QK or OV matrix. The
+    baseline ``chance`` is that of random matrices. The axes are writer and reader.
+    """
+    check_choice("head input", into, ("q", "k", "v"))
+    W_Q, W_K, W_V, W_O = _heads(model)
+    left, right = {"q": (W_Q, W_K.mT), "k": (W_K, W_Q.mT), "v": (W_V, W_O)}[into]
+    # |AB|² is the inner product of AᵀA and BBᵀ.
+    writes, reads = W_O.mT @ (W_V.mT @ W_V) @ W_O, left @ (right @ right.mT) @ left.mT
+    overlap = einsum(writes, reads, "writer i j, reader i j -> writer reader").clamp(min=0)
+    sizes = einsum(writes, "writer i i -> writer").outer(einsum(reads, "reader i i -> reader"))
+    layer = torch.arange(len(W_O), device=W_O.device) // model.cfg.n_heads
+    scores = (overlap / sizes).sqrt().nan_to_num(0).masked_fill(layer[:, None] >= layer, torch.nan)
+    names, chance = head_names(model), scores.new_full((), W_O.shape[-1] ** -0.5)
+    return Result.exact(f"{into.upper()}-composition", {"writer": names, "reader": names}, scores, chance=chance)

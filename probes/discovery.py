@@ -1,0 +1,123 @@
+"""Searching for a small set of edges that does the model's work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import final
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Generator, Tensor
+
+from probes.checks import Model, ProbeError, check_count
+from probes.edges import EdgePatcher, attribute_edges
+from probes.graph import Edges, Graph
+from probes.result import Result
+
+_CURVE_POINTS = 14
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Circuit:
+    """``mask`` is the circuit found, and ``scores`` the edge attribution that ranked the candidates."""
+
+    graph: Graph
+    mask: Edges
+    scores: Result
+
+    @property
+    def size(self) -> int:
+        return int(self.mask.sum())
+
+    def strongest(self, size: int) -> Edges:
+        """The ``size`` edges of the whole graph whose scores are largest in magnitude."""
+        return _top(self.scores.values.abs().nan_to_num(-1), size)
+
+
+def find_circuit(
+    model: Model,
+    clean_tokens: Int[Tensor, "episode position"],
+    corrupt_tokens: Int[Tensor, "episode position"],
+    answers: Int[Tensor, "episode 2"],
+    graph: Graph | None = None,
+    *,
+    keep: float = 0.9,
+    steps: int = 5,
+    trials: int = 60,
+    batch_size: int | None = None,
+) -> Circuit:
+    """The smallest circuit found whose faithfulness has a 95% interval above ``keep`` on these episodes.
+
+    Edges are ranked by :func:`attribute_edges`, and bisection finds how many are needed. Up to ``trials`` further runs
+    then try to drop blocks of them, weakest first. Measure the result on other episodes, with :func:`evaluate_circuit`.
+    """
+    if not 0 < keep < 1:
+        raise ProbeError(f"keep={keep} is out of range: give a share between 0 and 1.")
+    check_count("trials", trials, least=0)
+    scores = attribute_edges(model, clean_tokens, corrupt_tokens, answers, graph, steps=steps, batch_size=batch_size)
+    graph = graph or Graph.of(model, clean_tokens.shape[1])
+    patcher = EdgePatcher(model, clean_tokens, corrupt_tokens, answers, graph, batch_size)
+    whole = Circuit(graph, graph.exists, scores)
+
+    def suffices(mask: Edges) -> bool:
+        result = patcher({"trial": mask})
+        return bool((result.low if result.episodes > 1 else result.values) >= keep)
+
+    too_few, enough = 0, whole.size
+    while enough - too_few > max(1, enough // 50):
+        middle = max(too_few + 1, round((max(too_few, 1) * enough) ** 0.5))
+        too_few, enough = (too_few, middle) if suffices(whole.strongest(middle)) else (middle, enough)
+    return replace(whole, mask=_pruned(_connected(graph, whole.strongest(enough)), whole, suffices, trials))
+
+
+def _pruned(mask: Edges, whole: Circuit, suffices: Callable[[Edges], bool], trials: int) -> Edges:
+    weakest_first = whole.scores.values.flatten().nan_to_num(0).argsort(stable=True)
+    candidates = weakest_first[mask.flatten()[weakest_first]]
+    for block in candidates.tensor_split(min(trials, len(candidates))) if trials and len(candidates) else ():
+        smaller = _connected(whole.graph, mask.flatten().index_fill(0, block, False).view_as(mask))
+        if not smaller.equal(mask) and suffices(smaller):
+            mask = smaller
+    return mask
+
+
+def _connected(graph: Graph, mask: Edges) -> Edges:
+    """Drops the edges of nodes that hear nothing or tell nothing, which changes no output."""
+    sources = graph.axes["source"]
+    owner = [sources.index(name.partition(".")[0]) for name in graph.axes["destination"][:-1]]
+    owners = torch.tensor(owner, device=mask.device)
+    while True:
+        hears = torch.zeros(len(sources), dtype=torch.bool, device=mask.device)
+        hears[0] = hears[owners[mask.any(dim=(0, 2))[:-1]]] = True
+        tells = torch.cat([mask.any(dim=(1, 2))[owners], hears[:1]])
+        trimmed = mask & hears[:, None, None] & tells[:, None]
+        if trimmed.equal(mask):
+            return mask
+        mask = trimmed
+
+
+def _top(priority: Tensor, size: int) -> Edges:
+    chosen = priority.flatten().argsort(descending=True, stable=True)[:size]
+    return torch.zeros_like(priority, dtype=torch.bool).flatten().index_fill(0, chosen, True).view_as(priority)
+
+
+def evaluate_circuit(
+    model: Model,
+    clean_tokens: Int[Tensor, "episode position"],
+    corrupt_tokens: Int[Tensor, "episode position"],
+    answers: Int[Tensor, "episode 2"],
+    circuit: Circuit,
+    *,
+    generator: Generator | None = None,
+    batch_size: int | None = None,
+) -> tuple[Result, Result]:
+    """The faithfulness of ``circuit``, of a ``random`` one of its size and of the model with it ``removed``; and the
+    curve of faithfulness against the number of strongest edges kept."""
+    graph, generator = circuit.graph, generator or Generator().manual_seed(0)
+    patcher = EdgePatcher(model, clean_tokens, corrupt_tokens, answers, graph, batch_size)
+    lots = torch.rand(graph.exists.shape, generator=generator, device=generator.device).to(graph.exists.device)
+    random = _top(lots.masked_fill(~graph.exists, -1), circuit.size)
+    checks = patcher({"circuit": circuit.mask, "random": random, "removed": graph.exists & ~circuit.mask})
+    sizes = np.unique(np.geomspace(1, int(graph.exists.sum()), _CURVE_POINTS).round().astype(int)).tolist()
+    curve = patcher({size: circuit.strongest(size) for size in sizes})
+    return checks, replace(curve, axes={"edges kept": sizes})

@@ -1,0 +1,73 @@
+"""Attribution to the inputs, by captum's integrated gradients."""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from probes.checks import Model, check_count, checked_tokens
+from probes.metrics import Metric
+from probes.moments import Mean
+from probes.result import Result
+from probes.running import batches, last_logits, progress, record
+
+
+def integrate(
+    output: Callable[[Tensor], Float[Tensor, " n"]],
+    inputs: Float[Tensor, "n *feature"],
+    baselines: Float[Tensor, "n *feature"],
+    steps: int,
+) -> tuple[Float[Tensor, "n *feature"], Float[Tensor, " n"]]:
+    """Integrated gradients of any function of a batch, and for each row how far their sum misses the true change."""
+    from captum.attr import IntegratedGradients
+
+    check_count("steps", steps, least=2)
+    with torch.enable_grad():
+        parts = IntegratedGradients(output).attribute(inputs, baselines, n_steps=steps, internal_batch_size=len(inputs))
+    parts = parts.detach().to(inputs.dtype)
+    with torch.no_grad():
+        return parts, parts.flatten(1).sum(dim=1) - (output(inputs) - output(baselines))
+
+
+@torch.no_grad()
+def attribute_tokens(
+    model: Model,
+    tokens: Int[Tensor, "episode position"],
+    answers: Int[Tensor, "episode 2"],
+    baseline_tokens: Int[Tensor, "episode position"] | None = None,
+    *,
+    steps: int = 32,
+    batch_size: int | None = None,
+) -> Result:
+    """Integrated gradients of the logit difference by position, from the baseline's token embeddings, or from zeros.
+
+    The baselines are ``total``, which is the mean change that the parts should sum to, and the mean and largest
+    ``convergence error`` over the episodes. More ``steps`` lower them.
+    """
+    tokens = checked_tokens(model, tokens)
+    starts = None if baseline_tokens is None else checked_tokens(model, baseline_tokens, like=tokens)
+    metric = Metric.checked("logit_diff", model, answers, len(tokens))
+    mean, errors, parts = Mean(), [], batches(tokens, batch_size)
+
+    def embed(batch: Tensor) -> Tensor:
+        return record(model, batch, ["hook_embed"])[1]["hook_embed"]
+
+    with progress("Integrating gradients", len(parts)) as advance:
+        for rows in parts:
+
+            def output(vectors: Tensor, rows: slice = rows) -> Tensor:
+                return metric[rows](last_logits(model, tokens[rows], [("hook_embed", lambda _: vectors)]))
+
+            ends = embed(tokens[rows])
+            values, error = integrate(output, ends, torch.zeros_like(ends) if starts is None else embed(starts[rows]), steps)
+            mean.add(values.sum(dim=2).T)
+            errors.append(error)
+            advance(1)
+    error = torch.cat(errors)
+    baselines = {"total": mean.value.sum() - error.mean()} | convergence(error)
+    return mean.result("logit difference", {"position": list(range(tokens.shape[1]))}, **baselines)
+
+
+def convergence(errors: Float[Tensor, " n"]) -> dict[str, Float[Tensor, ""]]:
+    return {"mean convergence error": errors.abs().mean(), "largest convergence error": errors.abs().amax()}

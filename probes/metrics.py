@@ -1,0 +1,64 @@
+"""What to measure at the last position."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from probes.checks import Model, check_choice, checked_answers
+
+QUANTITIES = {
+    "logit_diff": "logit difference",
+    "log_prob": "log-probability",
+    "kl": "KL divergence",
+    "two_choice": "two-choice accuracy",
+    "accuracy": "full-output accuracy",
+}
+_PAIRED = ("logit_diff", "two_choice")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A metric tied to a batch. KL is ``KL(clean || this run)``, so it needs ``against`` before use."""
+
+    name: str
+    answers: Int[Tensor, "episode answer"]
+    clean_log_probs: Float[Tensor, "episode output"] | None = None
+
+    @classmethod
+    def checked(cls, name: str, model: Model, answers: Any, episodes: int) -> "Metric":
+        check_choice("metric", name, QUANTITIES)
+        return cls(name, checked_answers(model, answers, episodes, pair=name in _PAIRED))
+
+    @property
+    def quantity(self) -> str:
+        return QUANTITIES[self.name]
+
+    @property
+    def paired(self) -> bool:
+        """Whether the two answers' logits are all that it reads."""
+        return self.name in _PAIRED
+
+    def __getitem__(self, rows: slice) -> "Metric":
+        return Metric(self.name, self.answers[rows])
+
+    def against(self, clean_logits: Float[Tensor, "episode output"]) -> "Metric":
+        return replace(self, clean_log_probs=clean_logits.log_softmax(dim=-1)) if self.name == "kl" else self
+
+    def of_difference(self, difference: Float[Tensor, "*cell episode"]) -> Float[Tensor, "*cell episode"]:
+        return difference if self.name == "logit_diff" else (difference > 0).to(difference.dtype)
+
+    def __call__(self, logits: Float[Tensor, "*cell episode output"]) -> Float[Tensor, "*cell episode"]:
+        answers = self.answers.expand(*logits.shape[:-1], -1)
+        if self.paired:
+            right, wrong = logits.gather(-1, answers).unbind(-1)
+            return self.of_difference(right - wrong)
+        if self.name == "accuracy":
+            return (logits.argmax(dim=-1) == answers[..., 0]).to(logits.dtype)
+        log_probs = logits.log_softmax(dim=-1)
+        if self.name == "log_prob":
+            return log_probs.gather(-1, answers[..., :1])[..., 0]
+        assert self.clean_log_probs is not None
+        return torch.linalg.vecdot(self.clean_log_probs - log_probs, self.clean_log_probs.exp())

@@ -1,0 +1,86 @@
+"""Means and intervals over episodes, gathered a batch at a time so that memory does not grow with them."""
+
+import math
+
+import torch
+from jaxtyping import Float
+from scipy.special import stdtrit
+from torch import Tensor
+
+from probes.checks import ProbeError, holds
+from probes.result import Axes, Result
+
+_SMALLEST_GAP = 1e-5
+
+
+class Mean:
+    """Running means of ``x`` and of an optional ``gap`` to divide it by, with their centred second moments."""
+
+    def __init__(self) -> None:
+        self.n = 0
+        self._x = self._gap = self._xx = self._xg = self._gg = torch.zeros(())
+
+    def add(self, x: Float[Tensor, "*cell episode"], gap: Float[Tensor, " episode"] | None = None) -> None:
+        """Merges a batch by Chan, Golub and LeVeque's pairwise update, which does not cancel in float32."""
+        size = x.shape[-1]
+        x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+        share = size / (self.n + size)
+        mean = x.mean(dim=-1)
+        centred, shift = x - mean[..., None], mean - self._x
+        self._xx = self._xx + torch.linalg.vecdot(centred, centred) + shift.square() * self.n * share
+        if gap is not None:
+            gap = gap.detach().to(x.dtype)
+            gap_centred, gap_shift = gap - gap.mean(), gap.mean() - self._gap
+            self._xg = self._xg + centred @ gap_centred + shift * gap_shift * self.n * share
+            self._gg = self._gg + gap_centred.square().sum() + gap_shift.square() * self.n * share
+            self._gap = self._gap + gap_shift * share
+        self._x, self.n = self._x + shift * share, self.n + size
+
+    @property
+    def value(self) -> Tensor:
+        return self._x
+
+    def result(self, quantity: str, axes: Axes, **baselines: Tensor) -> Result:
+        """The mean, with Student's interval."""
+        margin = self._margin(self._xx)
+        return Result(quantity, axes, self._x, self._x - margin, self._x + margin, self.n, baselines)
+
+    def ratio(self, quantity: str, axes: Axes, **baselines: Tensor) -> Result:
+        """The ratio of the two means. Its interval, by the delta method, allows for the error in both."""
+        noise = self._margin(self._gg).nan_to_num(0)
+        if not holds(self._gap.abs() > noise.clamp(min=_SMALLEST_GAP)):
+            raise ProbeError(
+                f"The clean and counterfactual runs differ by {self._gap:.2g} ± {noise:.2g}, too near zero to "
+                "normalise by: use more episodes, a counterfactual that changes the model's answer, or raw values."
+            )
+        ratio = self._x / self._gap
+        margin = self._margin(self._xx - 2 * ratio * self._xg + ratio.square() * self._gg) / self._gap.abs()
+        return Result(quantity, axes, ratio, ratio - margin, ratio + margin, self.n, baselines)
+
+    def _margin(self, squares: Tensor) -> Tensor:
+        factor = float(stdtrit(self.n - 1, 0.975)) / math.sqrt(self.n * (self.n - 1)) if self.n > 1 else math.nan
+        return factor * squares.clamp(min=0).sqrt()
+
+
+class Patched:
+    """Gathers a metric after patching, beside its values in the run patched into and the run patched from."""
+
+    def __init__(self, normalize: bool, denoise: bool = True) -> None:
+        self.normalize, self.denoise = normalize, denoise
+        self._patched, self._ends = Mean(), Mean()
+
+    def add(
+        self, patched: Float[Tensor, "*cell episode"], base: Float[Tensor, " episode"], source: Float[Tensor, " episode"]
+    ) -> None:
+        self._ends.add(torch.stack([source, base] if self.denoise else [base, source]))
+        if self.normalize:
+            self._patched.add(patched - base, source - base)
+        else:
+            self._patched.add(patched)
+
+    def result(self, quantity: str, axes: Axes) -> Result:
+        clean, corrupt = self._ends.value
+        if not self.normalize:
+            return self._patched.result(quantity, axes, clean=clean, corrupt=corrupt)
+        share = f"share of the {quantity} {'recovered' if self.denoise else 'lost'}"
+        return self._patched.ratio(share, axes, clean=clean, corrupt=corrupt)

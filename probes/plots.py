@@ -1,0 +1,115 @@
+"""From a result to a figure. Figures are made without pyplot, so they need no display and no closing."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import seaborn
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from probes.checks import ProbeError
+from probes.result import Result
+
+SUFFIXES = (".png", ".svg", ".pdf")
+_ORDERED = ("size", "edges kept", "layers run")
+_MOST_BARS = 30
+_MOST_PANELS = 20
+
+
+def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
+    path = Path(path)
+    if path.suffix.lower() not in SUFFIXES:
+        raise ProbeError(f"Cannot save a figure as {path.name}: end its name in {', '.join(SUFFIXES)}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def plot_result(result: Result) -> Figure:
+    """Curves along an axis of sizes, bars for one axis, a heatmap for two, and a row of heatmaps for three."""
+    names = list(result.axes)
+    with seaborn.axes_style("ticks"):
+        if len(names) > 2:
+            return _panels(result)
+        if len(names) == 2 and names[-1] not in _ORDERED:
+            rows, columns = result.values.shape
+            figure = Figure(figsize=(min(12, 2.5 + 0.6 * columns), min(10, 1.6 + 0.36 * rows)), layout="constrained")
+            draw_heatmap(figure.subplots(), result)
+            return figure
+        figure = Figure(figsize=(6.4, 4.4), layout="constrained")
+        (draw_curves if names and names[-1] in _ORDERED else draw_bars)(figure.subplots(), result)
+        return figure
+
+
+def _limit(result: Result) -> float:
+    return float(result.values.nan_to_num(0).abs().max()) or 1.0
+
+
+def _label(result: Result) -> str:
+    return result.quantity + (f" ({result.episodes:,} episodes)" if result.episodes else "")
+
+
+def draw_heatmap(ax: Axes, result: Result, limit: float | None = None, colour_bar: bool = True) -> None:
+    import pandas
+
+    (row_name, rows), (column_name, columns) = result.axes.items()
+    frame = pandas.DataFrame(result.values.cpu().numpy(), index=rows, columns=columns)
+    limit = limit or _limit(result)
+    annotated = len(columns) <= 17 and len(rows) <= 24 and colour_bar
+    seaborn.heatmap(
+        frame,
+        ax=ax,
+        cmap="RdBu_r",
+        vmin=-limit,
+        vmax=limit,
+        annot=frame.round(2) + 0.0 if annotated else False,
+        fmt=".2f",
+        annot_kws={"size": 8},
+        cbar=colour_bar,
+        # Automatic ticks are measured by drawing the whole figure, which takes longer than the rest.
+        xticklabels=-(-len(columns) // 24),
+        yticklabels=-(-len(rows) // 32),
+    )
+    ax.set(xlabel=column_name, ylabel=row_name)
+    ax.set_title(_label(result), size=10)
+    ax.tick_params(axis="y", rotation=0)
+
+
+def _panels(result: Result) -> Figure:
+    name = min(result.axes, key=lambda name: len(result.axes[name]))
+    labels = result.axes[name]
+    if len(labels) > _MOST_PANELS:
+        raise ProbeError(f"This would take {len(labels)} panels: fix an axis first, as in result.select({name}=...).")
+    rows, columns = -(-len(labels) // 4), min(4, len(labels))
+    figure = Figure(figsize=(4 * columns + 1, 3.8 * rows), layout="constrained")
+    for index, label in enumerate(labels):
+        ax = figure.add_subplot(rows, columns, index + 1)
+        draw_heatmap(ax, result.select(**{name: label}), _limit(result), colour_bar=False)
+        ax.set_title(f"{name} {label}", size=10)
+    figure.colorbar(ax.collections[0], ax=figure.axes, label=_label(result))
+    return figure
+
+
+def draw_curves(ax: Axes, result: Result) -> None:
+    *groups, along = result.axes
+    x = result.axes[along]
+    curves = {label: result.select(**{groups[0]: label}) for label in result.axes[groups[0]]} if groups else {None: result}
+    for label, curve in curves.items():
+        seaborn.lineplot(x=x, y=curve.values.cpu().numpy(), marker="o", markersize=4, label=label, ax=ax)
+        ax.fill_between(x, curve.low.cpu(), curve.high.cpu(), color=ax.lines[-1].get_color(), alpha=0.2, linewidth=0)
+    ax.set(xlabel=along, ylabel=result.quantity, xscale="log" if along == "edges kept" else "linear")
+    seaborn.despine(ax=ax)
+
+
+def draw_bars(ax: Axes, result: Result) -> None:
+    """Of many cells, only the largest."""
+    if not result.axes:
+        result = replace(result, axes={"": [""]})
+    [name], frame = result.axes, result.to_frame()
+    shown = frame.loc[frame["value"].abs().nlargest(_MOST_BARS).index.sort_values()]
+    seaborn.barplot(x=shown["value"].to_numpy(), y=shown[name].astype(str).to_numpy(), orient="h", color="C0", ax=ax)
+    ax.hlines(np.arange(len(shown)), shown["low"], shown["high"], color="0.15")
+    ax.set(xlabel=_label(result), ylabel=name if len(shown) == len(frame) else f"{name}, the {len(shown)} largest")
+    ax.tick_params(axis="y", labelsize=8)
+    seaborn.despine(ax=ax)

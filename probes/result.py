@@ -1,0 +1,95 @@
+"""The one type that probes return."""
+
+import json
+import math
+import os
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, final
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from probes.checks import ProbeError, check_choice
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
+
+Axes = dict[str, list[Any]]
+"""Each dimension's name, in order, and the labels along it."""
+
+FORMAT = 1
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Result:
+    """Means over episodes, with the ends of their 95% intervals in ``low`` and ``high``.
+
+    An interval is NaN when there is one episode, or none, as for a probe of weights. A value is NaN where the cell
+    does not exist, such as a path from a later layer to an earlier one. ``baselines`` holds the numbers to read the
+    values against.
+    """
+
+    quantity: str
+    axes: Axes
+    values: Float[Tensor, "*cell"]
+    low: Float[Tensor, "*cell"]
+    high: Float[Tensor, "*cell"]
+    episodes: int
+    baselines: dict[str, Float[Tensor, ""]] = field(default_factory=dict)
+
+    @classmethod
+    def exact(cls, quantity: str, axes: Axes, values: Tensor, episodes: int = 0, **baselines: Tensor) -> "Result":
+        """For values that are not means, and so have no interval."""
+        unknown = torch.full_like(values, torch.nan)
+        return cls(quantity, axes, values, unknown, unknown, episodes, baselines)
+
+    def select(self, **labels: Any) -> "Result":
+        """Fixes axes at the given labels and drops them: ``result.select(layer=3)``."""
+        for name, label in labels.items():
+            check_choice("axis", name, self.axes)
+            if label not in self.axes[name]:
+                raise ProbeError(f"Axis {name!r} has no {label!r}: use one of {', '.join(map(str, self.axes[name]))}.")
+        at = tuple(along.index(labels[name]) if name in labels else slice(None) for name, along in self.axes.items())
+        axes = {name: along for name, along in self.axes.items() if name not in labels}
+        return replace(self, axes=axes, values=self.values[at], low=self.low[at], high=self.high[at])
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row for each cell that exists: a column for each axis, then ``value``, ``low`` and ``high``."""
+        import pandas
+
+        parts = {"value": self.values, "low": self.low, "high": self.high}
+        frame = pandas.DataFrame({name: part.flatten().cpu().numpy() for name, part in parts.items()})
+        if self.axes:
+            frame = frame.set_index(pandas.MultiIndex.from_product(self.axes.values(), names=self.axes)).reset_index()
+        return frame.dropna(subset="value").reset_index(drop=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain Python values, with ``None`` for NaN."""
+        return {
+            "format": FORMAT,
+            "quantity": self.quantity,
+            "episodes": self.episodes,
+            "axes": self.axes,
+            "baselines": {name: _plain(value.item()) for name, value in self.baselines.items()},
+        } | {name: _plain(getattr(self, name).tolist()) for name in ("values", "low", "high")}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """A seaborn figure, saved to ``path`` if given, which may end in .png, .svg or .pdf."""
+        from probes.plots import plot_result, save_figure
+
+        figure = plot_result(self)
+        if path is not None:
+            save_figure(figure, path)
+        return figure
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value if math.isfinite(value) else None
