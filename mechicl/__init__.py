@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mechicl.analysis.pixels import attribute_pixels
     from mechicl.episodes.batch import Episodes
     from mechicl.episodes.counterfactuals import Pairs, sample_pairs
     from mechicl.episodes.sampler import sample_episodes
@@ -14,7 +15,16 @@ if TYPE_CHECKING:
     from mechicl.model.hooked import HookedModel
     from mechicl.runs.loading import load
 
-__all__ = ["Episodes", "HookedModel", "MechiclError", "Pairs", "load", "sample_episodes", "sample_pairs"]
+__all__ = [
+    "Episodes",
+    "HookedModel",
+    "MechiclError",
+    "Pairs",
+    "attribute_pixels",
+    "load",
+    "sample_episodes",
+    "sample_pairs",
+]
 
 _HOMES = {
     "Episodes": "episodes.batch",
@@ -22,6 +32,7 @@ _HOMES = {
     "MechiclError": "errors",
     "Pairs": "episodes.counterfactuals",
     "sample_pairs": "episodes.counterfactuals",
+    "attribute_pixels": "analysis.pixels",
     "load": "runs.loading",
     "sample_episodes": "episodes.sampler",
 }

@@ -102,7 +102,9 @@ def _changes(engine: Engine, new: Trace, old: Trace) -> Changes:
     return torch.cat(changes, dim=2)
 
 
-def _gradients(engine: Engine, stream: Stream, metric: Metric) -> Iterator[Float[Tensor, "position episode input d_model"]]:
+def _gradients(
+    engine: Engine, stream: Stream, metric: Metric
+) -> Iterator[Float[Tensor, "position episode input d_model"]]:
     """The gradient at each of ``_readers``.
 
     Giving every head its own copy of the stream would multiply the passes' cost. So they stop at q, k and v, and the
@@ -148,7 +150,11 @@ class EdgePatcher:
     @torch.no_grad()
     def __call__(self, circuits: dict[object, Edges], normalize: bool = True) -> Result:
         for circuit in circuits.values():
-            if not isinstance(circuit, Tensor) or circuit.shape != self.graph.exists.shape or circuit.dtype != torch.bool:
+            if (
+                not isinstance(circuit, Tensor)
+                or circuit.shape != self.graph.exists.shape
+                or circuit.dtype != torch.bool
+            ):
                 raise ProbeError("A circuit must be a boolean mask over the graph's axes: make one with graph.mask.")
         engine, gathered = self.engine, Patched(normalize)
         with progress("Patching edges", len(circuits) * len(self.parts)) as advance:
@@ -172,7 +178,9 @@ class EdgePatcher:
         def read(stream: Stream) -> tuple[int, Float[Tensor, "position input episode d_model"]]:
             """Where the next reader's output goes, and its inputs: the corrupt stream plus the kept changes."""
             sources, destinations = next(readers)
-            summed = torch.baddbmm(stream.flatten(1)[:, None], kept[:, destinations, sources], changes[:, sources].flatten(2))
+            summed = torch.baddbmm(
+                stream.flatten(1)[:, None], kept[:, destinations, sources], changes[:, sources].flatten(2)
+            )
             return sources.stop, summed.view(length, -1, episodes, width)
 
         for layer, (old, weights) in enumerate(zip(corrupt, engine.attention, strict=True)):
@@ -204,4 +212,6 @@ def patch_edges(
     """
     if not circuits:
         raise ProbeError("There is no circuit to patch: give at least one.")
-    return EdgePatcher(model, clean_tokens, corrupt_tokens, answers, graph, batch_size)(dict(circuits.items()), normalize)
+    return EdgePatcher(model, clean_tokens, corrupt_tokens, answers, graph, batch_size)(
+        dict(circuits.items()), normalize
+    )

@@ -60,7 +60,9 @@ def attribute_tokens(
                 return metric[rows](last_logits(model, tokens[rows], [("hook_embed", lambda _: vectors)]))
 
             ends = embed(tokens[rows])
-            values, error = integrate(output, ends, torch.zeros_like(ends) if starts is None else embed(starts[rows]), steps)
+            values, error = integrate(
+                output, ends, torch.zeros_like(ends) if starts is None else embed(starts[rows]), steps
+            )
             mean.add(values.sum(dim=2).T)
             errors.append(error)
             advance(1)

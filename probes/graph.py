@@ -12,7 +12,7 @@ from probes.checks import Model, ProbeError, check_model, device_of, holds
 from probes.result import Axes
 from probes.sites import has_mlps, layer_parts
 
-Edges = Bool[Tensor, "source destination position"]
+Edges = Bool[Tensor, "source destination group"]
 """A set of edges, as a mask over a graph's axes."""
 
 

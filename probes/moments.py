@@ -13,6 +13,10 @@ from probes.result import Axes, Result
 _SMALLEST_GAP = 1e-5
 
 
+class NoGap(ProbeError):
+    """The two runs differ too little to normalise by."""
+
+
 class Mean:
     """Running means of ``x`` and of an optional ``gap`` to divide it by, with their centred second moments."""
 
@@ -49,7 +53,7 @@ class Mean:
         """The ratio of the two means. Its interval, by the delta method, allows for the error in both."""
         noise = self._margin(self._gg).nan_to_num(0)
         if not holds(self._gap.abs() > noise.clamp(min=_SMALLEST_GAP)):
-            raise ProbeError(
+            raise NoGap(
                 f"The clean and counterfactual runs differ by {self._gap:.2g} ± {noise:.2g}, too near zero to "
                 "normalise by: use more episodes, a counterfactual that changes the model's answer, or raw values."
             )
@@ -70,7 +74,10 @@ class Patched:
         self._patched, self._ends = Mean(), Mean()
 
     def add(
-        self, patched: Float[Tensor, "*cell episode"], base: Float[Tensor, " episode"], source: Float[Tensor, " episode"]
+        self,
+        patched: Float[Tensor, "*cell episode"],
+        base: Float[Tensor, " episode"],
+        source: Float[Tensor, " episode"],
     ) -> None:
         self._ends.add(torch.stack([source, base] if self.denoise else [base, source]))
         if self.normalize:

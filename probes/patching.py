@@ -95,7 +95,14 @@ _Sweep = tuple[Float[Tensor, "cell episode"], Float[Tensor, " episode"], Float[T
 
 
 def _from_weights(
-    engine: Engine, clean: Tensor, corrupt: Tensor, denoise: bool, site: str, cells: list[Cell], metric: Metric, advance: Callable[[int], Any]
+    engine: Engine,
+    clean: Tensor,
+    corrupt: Tensor,
+    denoise: bool,
+    site: str,
+    cells: list[Cell],
+    metric: Metric,
+    advance: Callable[[int], Any],
 ) -> _Sweep:
     keep = ("q", "pattern", "z") if site in ("q", "k", "v", "pattern") else (site,)
     clean_run, corrupt_run = engine.trace(clean, keep), engine.trace(corrupt, keep)
@@ -106,7 +113,14 @@ def _from_weights(
 
 
 def _through_hooks(
-    model: Model, clean: Tensor, corrupt: Tensor, denoise: bool, site: str, cells: list[Cell], metric: Metric, advance: Callable[[int], Any]
+    model: Model,
+    clean: Tensor,
+    corrupt: Tensor,
+    denoise: bool,
+    site: str,
+    cells: list[Cell],
+    metric: Metric,
+    advance: Callable[[int], Any],
 ) -> _Sweep:
     place = SITES[site]
     base, source = (corrupt, clean) if denoise else (clean, corrupt)
@@ -139,4 +153,6 @@ def _require_patchable(
     elif SITES[site].unit == "head":
         works = not holds(last_logits(model, base, [(name, lambda x: x * torch.nan)]).isfinite()) or base.is_meta
     if not works:
-        raise ProbeError(f"On this model, what is written to {name} does not replace that activation: use another site.")
+        raise ProbeError(
+            f"On this model, what is written to {name} does not replace that activation: use another site."
+        )

@@ -94,7 +94,9 @@ def _panels(result: Result) -> Figure:
 def draw_curves(ax: Axes, result: Result) -> None:
     *groups, along = result.axes
     x = result.axes[along]
-    curves = {label: result.select(**{groups[0]: label}) for label in result.axes[groups[0]]} if groups else {None: result}
+    curves = (
+        {label: result.select(**{groups[0]: label}) for label in result.axes[groups[0]]} if groups else {None: result}
+    )
     for label, curve in curves.items():
         seaborn.lineplot(x=x, y=curve.values.cpu().numpy(), marker="o", markersize=4, label=label, ax=ax)
         ax.fill_between(x, curve.low.cpu(), curve.high.cpu(), color=ax.lines[-1].get_color(), alpha=0.2, linewidth=0)

@@ -29,7 +29,13 @@ class _Job(NamedTuple):
 
 
 def resume_cells(
-    engine: Engine, base: Trace, source: Trace, site: str, cells: list[Cell], metric: Metric, advance: Callable[[int], Any]
+    engine: Engine,
+    base: Trace,
+    source: Trace,
+    site: str,
+    cells: list[Cell],
+    metric: Metric,
+    advance: Callable[[int], Any],
 ) -> Float[Tensor, "cell episode"]:
     values = engine.outcome(metric, base).repeat(len(cells), 1)
     limit = _ROWS_PER_PACK * (1 if values.is_cpu else 64)
@@ -80,7 +86,11 @@ def _changes(
             point = "resid_mid"
         stage = 2 * layer + ("resid_pre", "resid_mid", "resid_post").index(point)
         if SITES[site].unit == "head":
-            heads = (new["z"][at] - old["z"][at]) if site == "z" else (_redo(engine, old, new, site, at) - old["z"])[offset:]
+            heads = (
+                (new["z"][at] - old["z"][at])
+                if site == "z"
+                else (_redo(engine, old, new, site, at) - old["z"])[offset:]
+            )
             for cell in group:
                 yield stage, old[point], offset, heads[:, :, cell.unit] @ engine.attention[layer].W_O[cell.unit]
         elif site == "neuron":

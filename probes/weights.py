@@ -51,7 +51,9 @@ class Norm:
 
 
 def gain_and_shift(norm: object) -> tuple[Float[Tensor, " d_model"] | None, Float[Tensor, " d_model"] | None]:
-    gain, shift = (getattr(norm, ours, getattr(norm, torchs, None)) for ours, torchs in (("w", "weight"), ("b", "bias")))
+    gain, shift = (
+        getattr(norm, ours, getattr(norm, torchs, None)) for ours, torchs in (("w", "weight"), ("b", "bias"))
+    )
     if gain is not None and getattr(norm, "uses_weight_offset", False):
         gain = 1 + gain
     return gain, shift
@@ -71,8 +73,8 @@ def weight_and_bias(module: object, name: str) -> tuple[Tensor, Tensor]:
 class AttentionWeights:
     """The queries carry the factor 1/sqrt(d_head)."""
 
-    W_QKV: Float[Tensor, "3 d_model head*d_head"]
-    b_QKV: Float[Tensor, "3 head*d_head"]
+    W_QKV: Float[Tensor, "3 d_model all_heads"]
+    b_QKV: Float[Tensor, "3 all_heads"]
     W_O: Float[Tensor, "head d_head d_model"]
     b_O: Float[Tensor, " d_model"]
 

@@ -1,6 +1,6 @@
 """Scoring a model's answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from jaxtyping import Bool, Float
@@ -16,6 +16,10 @@ class Scores:
     two_choice: Bool[Tensor, " episode"]
     full: Bool[Tensor, " episode"]
     outside: Bool[Tensor, " episode"]
+
+    @classmethod
+    def join(cls, parts: list["Scores"]) -> "Scores":
+        return cls(*(torch.cat([getattr(part, scoring.name) for part in parts]) for scoring in fields(cls)))
 
 
 def score(logits: Float[Tensor, "episode label"], episodes: Episodes, labels_per_class: int = 1) -> Scores:

@@ -45,7 +45,9 @@ class Parser(argparse.ArgumentParser):
                 check_range(flag, value, low, high)
                 setattr(namespace, self.dest, value)
 
-        self.add_argument(flag, type=type(default), default=default, action=Bounded, help=f"{help} (default: {default})")
+        self.add_argument(
+            flag, type=type(default), default=default, action=Bounded, help=f"{help} (default: {default})"
+        )
 
 
 def print_json(content: dict[str, Any]) -> None:

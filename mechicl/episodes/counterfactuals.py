@@ -61,7 +61,9 @@ def sample_pairs(
     return Pairs(clean, _counterfactual(sampler, clean, counterfactual, to_ranks, stream(seed, "pairs", device=device)))
 
 
-def _counterfactual(sampler: Sampler, clean: Episodes, name: str, to_ranks: Ranks | None, rng: torch.Generator) -> Episodes:
+def _counterfactual(
+    sampler: Sampler, clean: Episodes, name: str, to_ranks: Ranks | None, rng: torch.Generator
+) -> Episodes:
     images, classes, labels = clean.tokens[:, ::2], clean.classes, clean.labels
     matches, is_query = classes == classes[:, -1:], sampler.own == PAIRS
     # Slots in the order: four of the other class, four of the query's, the query.
@@ -71,7 +73,9 @@ def _counterfactual(sampler: Sampler, clean: Episodes, name: str, to_ranks: Rank
     if name == "swap-labels":
         labels = both_labels.sum(dim=1, keepdim=True) - labels
     elif name == "swap-images":
-        partner = order.scatter(1, order, torch.cat([order[:, :PAIRS].roll(PAIRS // 2, dims=1), order[:, PAIRS:]], dim=1))
+        partner = order.scatter(
+            1, order, torch.cat([order[:, :PAIRS].roll(PAIRS // 2, dims=1), order[:, PAIRS:]], dim=1)
+        )
         images, classes = images.gather(1, partner), classes.gather(1, partner)
         labels = torch.where(is_query, other_label, labels)
     elif name == "swap-query":

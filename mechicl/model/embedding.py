@@ -55,7 +55,9 @@ class Embed(nn.Module):
         vectors = F.embedding(tokens.clamp(max=labels - 1), self.W_E)
         if not len(self.images):
             return vectors
-        return torch.where(tokens[..., None] < labels, vectors, F.embedding((tokens - labels).clamp(min=0), self.images))
+        return torch.where(
+            tokens[..., None] < labels, vectors, F.embedding((tokens - labels).clamp(min=0), self.images)
+        )
 
 
 class PosEmbed(nn.Module):

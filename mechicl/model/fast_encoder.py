@@ -33,12 +33,16 @@ def _folded_stem(stem: ConvNorm, images: Float[Tensor, "n size size"]) -> Float[
     kernel, norm = stem.weight.flatten(1), stem.norm
     assert norm.running_mean is not None and norm.running_var is not None
     with torch.autocast("cpu", enabled=False):
-        mean, variance = _statistics(stem, windows, per_chunk) if stem.training else (norm.running_mean, norm.running_var)
+        mean, variance = (
+            _statistics(stem, windows, per_chunk) if stem.training else (norm.running_mean, norm.running_var)
+        )
         scale = norm.weight * (variance + norm.eps).rsqrt()
         folded, bias = (kernel * scale[:, None]).view_as(stem.weight), norm.bias - mean * scale
     # A one-channel input is both layouts at once, and only the kernel's strides can ask for channels last.
     folded = folded.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
-    pooled = torch.cat([max_pool(F.conv2d(part[:, None], folded, stride=stem.stride)) for part in padded.split(per_chunk)])
+    pooled = torch.cat(
+        [max_pool(F.conv2d(part[:, None], folded, stride=stem.stride)) for part in padded.split(per_chunk)]
+    )
     return pooled.add_(bias[:, None, None]).relu_()
 
 

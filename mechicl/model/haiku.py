@@ -24,7 +24,9 @@ def read_haiku(path: Path) -> tuple[Weights, Config]:
         raise MechiclError(f"{path} is not a whole .npz file of numeric arrays: save it with numpy.savez.") from error
     try:
         layers = max(1, sum(name.endswith("/dense_block/linear/w") for name in arrays))
-        return _transformer(arrays, layers) | prefixed("encoder.", _encoder(arrays)), PRESETS["paper"].override({"layers": layers})
+        return _transformer(arrays, layers) | prefixed("encoder.", _encoder(arrays)), PRESETS["paper"].override(
+            {"layers": layers}
+        )
     except KeyError as error:
         raise MechiclError(f"{path} has no array {error}: give the Haiku model's params and state.") from error
     except RuntimeError as error:
@@ -39,7 +41,10 @@ def _transformer(arrays: Weights, layers: int) -> Weights:
     for layer in range(layers):
         source = under(f"transformer_block{f'_{layer}' if layer else ''}/", top)
         attention = under("self_attention_block/causal_self_attention/", source)
-        block = {"attn.W_O": attention["linear_3/w"].view(N_HEADS, D_HEAD, D_MODEL), "attn.b_O": attention["linear_3/b"]}
+        block = {
+            "attn.W_O": attention["linear_3/w"].view(N_HEADS, D_HEAD, D_MODEL),
+            "attn.b_O": attention["linear_3/b"],
+        }
         for part, name in zip("QKV", ("linear", "linear_1", "linear_2"), strict=True):
             block[f"attn.W_{part}"] = rearrange(attention[f"{name}/w"], "model (head d) -> head model d", head=N_HEADS)
             block[f"attn.b_{part}"] = attention[f"{name}/b"].view(N_HEADS, D_HEAD)

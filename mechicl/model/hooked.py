@@ -49,6 +49,10 @@ class HookedModel(LensSurface):
             )
         return self._sampler
 
+    @property
+    def has_pixels(self) -> bool:
+        return self._bank is not None
+
     def attach_images(self, sampler: Sampler, embeddings: Tensor | None, bank: PixelBank | None) -> None:
         """Gives the model its data set. Images without stored embeddings are encoded when first used."""
         self._sampler, self._bank = sampler, bank
@@ -59,7 +63,11 @@ class HookedModel(LensSurface):
         self.train(self.training)
 
     def forward(
-        self, input: Any, return_type: str | None = "logits", start_at_layer: int | None = None, stop_at_layer: int | None = None
+        self,
+        input: Any,
+        return_type: str | None = "logits",
+        start_at_layer: int | None = None,
+        stop_at_layer: int | None = None,
     ) -> Any:
         """Logits ``[batch, pos, label]`` for tokens ``[batch, pos]``. Only the last position's were trained.
 
@@ -67,7 +75,9 @@ class HookedModel(LensSurface):
         output is, and ``return_type=None`` skips the logits.
         """
         if return_type not in ("logits", None):
-            raise MechiclError("return_type must be 'logits' or None: the tokens hold no answer to take a loss against.")
+            raise MechiclError(
+                "return_type must be 'logits' or None: the tokens hold no answer to take a loss against."
+            )
         if start_at_layer is None:
             tokens = self.to_tokens(input)
             self.embed.fill(tokens, self._encode_rows)
@@ -81,21 +91,29 @@ class HookedModel(LensSurface):
 
     def query_logits(self, tokens: Int[Tensor, "n pos"]) -> Float[Tensor, "n label"]:
         """``model(tokens)[:, -1]``, without computing the logits of the other positions."""
-        return self.unembed(self.ln_final(self(tokens, stop_at_layer=self.cfg.n_layers))[:, -1])
+        return self.last_logits(self(tokens, stop_at_layer=0))
+
+    def last_logits(self, stream: Float[Tensor, "n pos d_model"]) -> Float[Tensor, "n label"]:
+        """The same, from the stream that enters the first block."""
+        return self.unembed(self.ln_final(self(stream, start_at_layer=0, stop_at_layer=self.cfg.n_layers))[:, -1])
 
     def forward_images(self, images: Any, labels: Any) -> Float[Tensor, "n 17 label"]:
         """Logits from pixels ``[n, 9, h, w]`` of any size, in [0, 1] with 1 for white, and labels ``[n, 9]``.
 
         The last label is the answer, which the model never sees. It may be left out.
         """
-        images, labels = self._checked(images, labels)
+        return self(self.embed_images(*self.checked_images(images, labels)), start_at_layer=0)
+
+    def embed_images(
+        self, images: Float[Tensor, "n 9 h w"], labels: Int[Tensor, "n 8"]
+    ) -> Float[Tensor, "n 17 d_model"]:
         vectors = self.encoder(images.flatten(0, 1)).unflatten(0, images.shape[:2])
-        return self(self._add_positions(interleave(vectors, self.embed(labels))), start_at_layer=0)
+        return self._add_positions(interleave(vectors, self.embed(labels)))
 
     @torch.no_grad()
     def tokenize(self, images: Any, labels: Any) -> Int[Tensor, "n 17"]:
         """Tokens for the arguments of ``forward_images``. The new images' ids hold for this model object alone."""
-        images, labels = self._checked(images, labels)
+        images, labels = self.checked_images(images, labels)
         vectors = torch.cat([self._encode(part) for part in images.flatten(0, 1).split(256)])
         return interleave(self.embed.append(vectors).view(images.shape[:2]), labels)
 
@@ -131,7 +149,7 @@ class HookedModel(LensSurface):
         finally:
             self.encoder.train(training)
 
-    def _checked(self, images: Any, labels: Any) -> tuple[Float[Tensor, "n 9 h w"], Int[Tensor, "n 8"]]:
+    def checked_images(self, images: Any, labels: Any) -> tuple[Float[Tensor, "n 9 h w"], Int[Tensor, "n 8"]]:
         images, labels = torch.as_tensor(images), torch.as_tensor(labels)
         if images.ndim != 4 or images.shape[1] != PAIRS + 1 or not images.numel():
             raise MechiclError(f"Images of shape {list(images.shape)} do not fit: give [n, 9, height, width].")

@@ -31,7 +31,9 @@ def attend(qkv: Float[Tensor, "n position 3 head d_head"], query_only: bool) -> 
     if _eager_cpu(qkv):
         return _Attention.apply(qkv, query_only)
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
-    return F.scaled_dot_product_attention(q[:, :, -1:] if query_only else q, k, v, is_causal=not query_only).transpose(1, 2)
+    return F.scaled_dot_product_attention(q[:, :, -1:] if query_only else q, k, v, is_causal=not query_only).transpose(
+        1, 2
+    )
 
 
 class _Gelu(torch.autograd.Function):

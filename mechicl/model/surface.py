@@ -84,7 +84,9 @@ class LensSurface(HookedRootModule, ABC):
         self._require_live(name)
         super().add_hook(name, *args, **kwargs)
 
-    def tokens_to_residual_directions(self, tokens: int | str | Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
+    def tokens_to_residual_directions(
+        self, tokens: int | str | Int[Tensor, "*shape"]
+    ) -> Float[Tensor, "*shape d_model"]:
         """The direction that each label's logit reads from the normalised stream, with the final LayerNorm's gain."""
         labels = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
         if not ((labels >= 0) & (labels < self.cfg.d_vocab)).all():
@@ -107,7 +109,9 @@ class LensSurface(HookedRootModule, ABC):
 
     def to_single_token(self, name: str) -> int:
         number = name.rpartition(" ")[2]
-        if not (number.isdecimal() and int(number) < self.embed.size and name in (number, *self.to_str_tokens(int(number)))):
+        if not (
+            number.isdecimal() and int(number) < self.embed.size and name in (number, *self.to_str_tokens(int(number)))
+        ):
             raise MechiclError(f"{name!r} names no token: this model reads no text, so write one like 'label 7'.")
         return int(number)
 

@@ -35,7 +35,9 @@ def load(
     target, name, path = resolve_device(device), str(checkpoint), Path(checkpoint).expanduser()
     if path.suffix == ".npz" and path.is_file():
         if step is not None or data is not None:
-            raise MechiclError(f"{name} is one set of weights without a record of its classes: leave out step and data.")
+            raise MechiclError(
+                f"{name} is one set of weights without a record of its classes: leave out step and data."
+            )
         return _build(*read_haiku(path), name).to(target)
     folder = RunFolder.find(checkpoint)
     config, (weights, _) = folder.read_config(), read_tensors(_weights_file(folder, step, name))
@@ -47,7 +49,9 @@ def load(
     if data is not None:
         characters = load_characters(replace(config, data=str(data)))
         if characters.fingerprint != images.fingerprint:
-            raise MechiclError(f"{data} is not the data that {name} was trained on, which was {config.data}: give that.")
+            raise MechiclError(
+                f"{data} is not the data that {name} was trained on, which was {config.data}: give that."
+            )
     bank = characters and PixelBank(characters, layout, images.counts, config.exemplars)
     model.attach_images(Sampler(layout, images.counts, config), images.embeddings, bank)
     return model.to(target)

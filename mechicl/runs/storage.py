@@ -46,7 +46,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
-    tensors = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
+    tensors = {
+        name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
+    }
     header = {"format": FORMAT, "notes": notes, "sha256": _digest(tensors, notes)}
     write_bytes(path, safetensors.torch.save(tensors, {"mechicl": json.dumps(header)}))
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from mechicl.analysis.scoring import score
+from mechicl.analysis.scoring import Scores, score
 from mechicl.config import Config
 from mechicl.data.layout import Layout, Ranks
 from mechicl.episodes.sampler import Sampler
@@ -36,7 +36,6 @@ def measure(network: Network, sampler: Sampler, config: Config) -> dict[str, flo
         parts = [episodes[start : start + _BATCH] for start in range(0, len(episodes), _BATCH)]
         synonyms = config.labels_per_class if kind == "iwl" else 1
         scores = [score(network(network.fetch(part.tokens, rng), part.labels), part, synonyms) for part in parts]
-        for scoring in ("two_choice", "full", "outside"):
-            row[f"{name}_{scoring}"] = torch.cat([getattr(part, scoring) for part in scores]).float().mean().item()
+        row |= {f"{name}_{scoring}": hits.float().mean().item() for scoring, hits in vars(Scores.join(scores)).items()}
     network.encoder.train(config.joint)
     return row

@@ -57,4 +57,6 @@ class Network(nn.Module):
 
     def weights(self) -> Weights:
         """Everything that training changes, under the hooked model's names."""
-        return self.transformer.weights() | (prefixed("encoder.", self.encoder.state_dict()) if self.config.joint else {})
+        return self.transformer.weights() | (
+            prefixed("encoder.", self.encoder.state_dict()) if self.config.joint else {}
+        )

@@ -127,4 +127,6 @@ class _Run:
                 trainer.save_weights(folder.model_file)
             folder.write_metrics(trainer.rows)
         except (MechiclError, OSError) as error:
-            raise MechiclError(f"{error} The state of step {self.saved} is safe; then run {self.resume_command}") from error
+            raise MechiclError(
+                f"{error} The state of step {self.saved} is safe; then run {self.resume_command}"
+            ) from error

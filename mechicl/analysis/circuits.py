@@ -1,0 +1,70 @@
+"""Finding a model's circuit on one set of episodes, and measuring it on another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import probes
+from mechicl.analysis.heads import head_roles, position_groups
+from mechicl.data.layout import Ranks
+from mechicl.episodes.batch import POSITIONS
+from mechicl.episodes.counterfactuals import sample_pairs
+from mechicl.model.hooked import HookedModel
+from mechicl.seeds import stream
+
+
+@dataclass(frozen=True)
+class CircuitStudy:
+    """``edges`` maps each edge to its attribution score, and ``roles`` each head to its attention patterns."""
+
+    counterfactual: str
+    edges: dict[probes.Edge, float]
+    total_edges: int
+    roles: dict[str, list[str]]
+    faithfulness: probes.Result
+    curve: probes.Result
+
+    def role(self, node: str) -> str:
+        """A head's attention patterns, and otherwise a description of where its edges lie."""
+        if patterns := self.roles.get(node):
+            return ", ".join(patterns)
+        positions = sorted({edge.position for edge in self.edges if edge.source == node})
+        return f"{'computes' if node.endswith('MLP') else 'writes'} at {' and '.join(positions)}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "counterfactual": self.counterfactual,
+            "total_edges": self.total_edges,
+            "edges": [edge._asdict() | {"score": score} for edge, score in self.edges.items()],
+            "roles": {node: self.role(node) for node in self.nodes},
+            "faithfulness": self.faithfulness.to_dict(),
+            "curve": self.curve.to_dict(),
+        }
+
+    @property
+    def nodes(self) -> list[str]:
+        """The heads and MLPs, in the model's order."""
+        return list(dict.fromkeys(edge.source for edge in self.edges if edge.source != "embed"))
+
+
+def study_circuit(
+    model: HookedModel,
+    counterfactual: str,
+    episodes: int,
+    seed: int,
+    label_ranks: Ranks,
+    keep: float = 0.9,
+    steps: int = 5,
+) -> CircuitStudy:
+    """Edges and roles come from the episodes of ``seed``, and faithfulness from those of ``seed + 1``."""
+    found_on, fresh = (
+        sample_pairs(model, counterfactual, episodes, seed=s, label_ranks=label_ranks) for s in (seed, seed + 1)
+    )
+    graph = probes.Graph.of(model, POSITIONS, position_groups())
+    circuit = probes.find_circuit(model, *found_on.arguments, graph, keep=keep, steps=steps)
+    checks = probes.evaluate_circuit(model, *fresh.arguments, circuit, generator=stream(seed, "random circuit"))
+    edges = dict(zip(graph.edges(circuit.mask), circuit.scores.values[circuit.mask].tolist(), strict=True))
+    roles: dict[str, list[str]] = {}
+    for pattern, heads in head_roles(model, found_on.clean).items():
+        for head in heads:
+            roles.setdefault(head, []).append(pattern)
+    return CircuitStudy(counterfactual, edges, int(graph.exists.sum()), roles, *checks)

@@ -1,0 +1,83 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from jaxtyping import config as shape_checks
+from jaxtyping import install_import_hook
+
+# From here on, the shapes in the signatures are checked on every call.
+install_import_hook(["probes", "mechicl.data", "mechicl.episodes", "mechicl.analysis"], "beartype.beartype")
+
+import mechicl  # noqa: E402
+from mechicl.config import PRESETS  # noqa: E402
+from mechicl.training.options import Options  # noqa: E402
+from mechicl.training.run import start  # noqa: E402
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def unchecked():
+    """Lets bad arguments through to the product's own checks, as they get through for users."""
+    shape_checks.update("jaxtyping_disable", True)
+    yield
+    shape_checks.update("jaxtyping_disable", False)
+
+
+def _shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.is_dir():
+        pytest.skip(f"../shared/{name} is absent")
+    return path
+
+
+@pytest.fixture(scope="session")
+def omniglot():
+    return _shared("omniglot")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return _shared("reference")
+
+
+@pytest.fixture(scope="session")
+def smoke_run(tmp_path_factory):
+    return start(PRESETS["smoke"], tmp_path_factory.mktemp("runs") / "smoke", Options(device="cpu")).path
+
+
+@pytest.fixture(scope="session")
+def three_layer_run(tmp_path_factory):
+    config = PRESETS["smoke"].override({"layers": 3, "steps": 1})
+    return start(config, tmp_path_factory.mktemp("runs") / "three", Options(device="cpu")).path
+
+
+@pytest.fixture
+def model(three_layer_run):
+    """Three layers of random weights, in which no bias is zero and no gain is one."""
+    model, rng = mechicl.load(three_layer_run), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if not name.startswith("encoder"):
+                parameter += 0.08 * torch.randn(parameter.shape, generator=rng)
+    return model
+
+
+@pytest.fixture
+def unrelated(model):
+    """Clean tokens, corrupt tokens that share nothing with them, and answers."""
+    clean, corrupt = (mechicl.sample_episodes(model, "icl", 5, seed=seed, label_ranks=(1, 60)) for seed in (0, 1))
+    return clean.tokens, corrupt.tokens, clean.answers
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs a command in a process of its own, in an empty folder."""
+
+    def run(name, *args, **options):
+        argv = [sys.executable, "-m", f"mechicl.{name}".rstrip("."), *map(str, args)]
+        return subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=600, **options)
+
+    return run
