@@ -39,13 +39,14 @@ class Config:
     invert: bool = _setting(True, "show the encoder ink as 1 and paper as 0")
     encoder: str = _setting("", "a checkpoint whose frozen encoder to reuse, in place of pre-training one")
     encoder_steps: int = _setting(800, "steps of contrastive pre-training for the encoder", 0)
+    encoder_channels: int = _setting(12, "output channels that pre-training uses; the others are held at zero", 2, 64)
     joint: bool = _setting(False, "train the encoder together with the Transformer")
     init: str = _setting("quick", "scales of the initial weights", choices=("quick", "paper"))
     copy_output: bool = _setting(True, "start the output weights as a copy of the label embeddings")
 
-    steps: int = _setting(7000, "training steps", 1)
+    steps: int = _setting(4500, "training steps", 1)
     batch_size: int = _setting(32, "episodes a step", 1, 65_536)
-    learning_rate: float = _setting(1e-3, "Adam's peak rate", 1e-12)
+    learning_rate: float = _setting(1.5e-3, "Adam's peak rate", 1e-12)
     label_rate_scale: float = _setting(1.0, "factor on the rate of the label embeddings and output weights", 0)
     warmup_steps: int = _setting(500, "steps of linear warm-up", 1)
     schedule: str = _setting(
@@ -112,6 +113,7 @@ PRESETS = {
         image_size=105,
         invert=False,
         encoder_steps=0,
+        encoder_channels=64,
         joint=True,
         init="paper",
         copy_output=False,

@@ -72,7 +72,7 @@ class Encoder(nn.Module):
             self.blocks.append(Bottleneck(outputs, outputs, 1, False, rng))
             inputs = outputs
         self.register_buffer("centre", torch.zeros(D_MODEL))
-        self.register_buffer("gain", torch.ones(()))
+        self.register_buffer("gain", torch.ones(D_MODEL))
 
     def forward(self, images: Float[Tensor, "n h w"]) -> Float[Tensor, "n d_model"]:
         """Takes images of any size, with 1 for white."""

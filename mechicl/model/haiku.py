@@ -64,7 +64,7 @@ def _encoder(arrays: Weights) -> Weights:
             units[f"blocks.{index}.{ours}"] = (f"{home}conv_{place}", f"{home}batchnorm_{place}")
         if index % 2 == 0:
             units[f"blocks.{index}.shortcut"] = (f"{home}shortcut_conv", f"{home}shortcut_batchnorm")
-    weights = {"centre": torch.zeros(D_MODEL), "gain": torch.ones(())}
+    weights = {"centre": torch.zeros(D_MODEL), "gain": torch.ones(D_MODEL)}
     for ours, (conv, norm) in units.items():
         weights[f"{ours}.weight"] = rearrange(arrays[f"params/{_RESNET}{conv}/w"], "h w i o -> o i h w")
         weights[f"{ours}.norm.weight"] = arrays[f"params/{_RESNET}{norm}/scale"].flatten()

@@ -11,6 +11,7 @@ from mechicl.data.layout import TRANSFORMS
 from mechicl.data.pixels import PixelBank, first_ids
 from mechicl.model.encoder import Encoder
 from mechicl.model.fast_encoder import encode
+from mechicl.model.shape import D_MODEL
 from mechicl.progress import progress
 from mechicl.seeds import stream
 
@@ -35,7 +36,10 @@ def draw_pairs(
 
 
 def pretrain(encoder: Encoder, bank: PixelBank, characters: Characters, config: Config) -> None:
-    """Teaches the encoder to match two images of a class among 96, then standardises its outputs."""
+    """Teaches the encoder to match two images of a class among 96, then standardises its outputs.
+
+    A head has 8 dimensions to match images in. The fewer channels the images vary along, the sooner ICL sets in.
+    """
     rng, device = stream(config.seed, "pretrain"), bank.drawings.device
     starts, usable = first_ids(characters.counts), characters.counts.clamp(max=config.exemplars)
 
@@ -44,6 +48,9 @@ def pretrain(encoder: Encoder, bank: PixelBank, characters: Characters, config: 
         pixels = bank.render((starts[character] + exemplar).to(device), transform.to(device)).flatten(0, 1)
         return pixels + config.noise * torch.randn(pixels.shape, generator=rng).to(device) if config.noise else pixels
 
+    # Spread out, so that they share the stream with fast and slow sinusoids alike.
+    channels = torch.arange(config.encoder_channels) * D_MODEL // config.encoder_channels
+    encoder.gain.copy_(torch.zeros(D_MODEL).index_fill(0, channels, 1))
     if config.encoder_steps:
         optimizer = torch.optim.Adam(encoder.train().parameters(), fused=True)
         # OneCycleLR divides by the length of each phase, which is zero in the very shortest runs.
@@ -59,7 +66,7 @@ def pretrain(encoder: Encoder, bank: PixelBank, characters: Characters, config: 
     with torch.no_grad():
         outputs = torch.cat([encode(encoder.eval(), batch()) for _ in range(_CALIBRATION_BATCHES)])
         encoder.centre.copy_(outputs.mean(dim=0))
-        encoder.gain.copy_(_OUTPUT_STD / (outputs - encoder.centre).std())
+        encoder.gain.mul_(_OUTPUT_STD / (outputs - encoder.centre).std())
 
 
 def _contrastive_loss(outputs: Float[Tensor, "image d_model"]) -> Float[Tensor, ""]:
