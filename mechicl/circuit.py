@@ -39,7 +39,7 @@ def main(argv: list[str]) -> None:
         )
     except NoGap as error:
         raise MechiclError(
-            f"{args.checkpoint} does not tell these episodes from their counterfactuals, so there is no circuit to find: "
+            f"{args.checkpoint} does not tell these episodes from their counterfactuals, so it has no circuit: "
             "use more --episodes, or a checkpoint that shows ICL."
         ) from error
     save_figure(plot_circuit(study), args.out)
@@ -67,7 +67,7 @@ def _show(args: argparse.Namespace, study: "CircuitStudy") -> None:
         analysis.print_text(f"{role}: {' '.join(node for node in study.nodes if study.role(node) == role)}")
     print()
     analysis.print_text(
-        f"On {args.episodes:,} fresh episodes (seed {args.seed + 1}), every other edge carries its counterfactual value. "
+        f"On {args.episodes:,} fresh episodes (seed {args.seed + 1}), all other edges carry counterfactual values. "
         f"0 is the counterfactual's logit difference, {baselines['corrupt']:z.2f}, and 1 the clean one, "
         f"{baselines['clean']:z.2f}."
     )

@@ -95,8 +95,9 @@ def check_range(flag: str, value: float, low: float, high: float | None = None) 
 
 
 def _check(setting: Field[Any], value: Any) -> None:
-    flag, kind, rules = flag_of(setting.name), type(setting.default), setting.metadata
-    if type(value) is not kind and not (kind is float and type(value) is int):
+    flag, rules = flag_of(setting.name), setting.metadata
+    kind: Any = type(setting.default)
+    if type(value) not in ((int, float) if kind is float else (kind,)):
         raise MechiclError(f"{flag} {value!r} has the wrong type: give a value of type {kind.__name__}.")
     if rules["choices"] and value not in rules["choices"]:
         raise MechiclError(f"{flag} {value} is unknown: use one of {', '.join(rules['choices'])}.")

@@ -102,7 +102,7 @@ def _show(args: argparse.Namespace, result: "Result") -> None:
         "log_prob": "log-probability of the right label",
     }
     analysis.print_text(
-        f"{args.checkpoint}: {args.episodes:,} episodes of held-out classes with labels of rank {args.label_ranks[0]:,} "
+        f"{args.checkpoint}: {args.episodes:,} episodes of held-out classes, labels of rank {args.label_ranks[0]:,} "
         f"to {args.label_ranks[1]:,}, seed {args.seed}. In the counterfactual, {COUNTERFACTUALS[args.counterfactual]}. "
         f"The {metric.get(args.metric, 'KL divergence from the clean run')} goes from {clean:z.2f} to {corrupt:z.2f}."
     )

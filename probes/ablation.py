@@ -84,6 +84,10 @@ def _random_like(model: Model, components: list[Component], generator: Generator
     return [pools[component.site].pop() for component in components]
 
 
+def _replace(mask: Tensor, stand_in: Tensor | float, activation: Tensor) -> Tensor:
+    return torch.where(mask, stand_in, activation)
+
+
 class _Ablation:
     def __init__(
         self,
@@ -131,7 +135,7 @@ class _Ablation:
         return replace(ablated.result(self.metric.quantity, axes), baselines={"intact": intact.value})
 
     def _logits(self, rows: slice, masks: dict[str, Tensor], stand_ins: dict[str, Tensor]) -> Float[Tensor, "n output"]:
-        edits = [(name, partial(torch.where, mask, stand_ins.get(name, 0.0))) for name, mask in masks.items()]
+        edits = [(name, partial(_replace, mask, stand_ins.get(name, 0.0))) for name, mask in masks.items()]
         return last_logits(self.model, self.tokens[rows], edits)
 
     def _masks(self, group: list[Component]) -> dict[str, Bool[Tensor, "position ..."]]:

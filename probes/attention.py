@@ -16,8 +16,8 @@ from probes.sites import SITES
 def attention_scores(
     model: Model,
     tokens: Int[Tensor, "episode position"],
-    targets: Bool[Tensor, "*episode query key"],
-    candidates: Bool[Tensor, "*episode query key"] | None = None,
+    targets: Bool[Tensor, "... query key"],
+    candidates: Bool[Tensor, "... query key"] | None = None,
     *,
     batch_size: int | None = None,
 ) -> Result:

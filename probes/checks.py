@@ -74,7 +74,7 @@ def checked_indices(noun: str, indices: Iterable[int] | int | None, size: int) -
     """All ``size`` of them for ``None``."""
     if indices is None:
         return list(range(size))
-    chosen = list(indices) if isinstance(indices, Iterable) else [indices]
+    chosen: list[Any] = list(indices) if isinstance(indices, Iterable) else [indices]
     for index in chosen or [None]:
         if not isinstance(index, Integral) or not 0 <= int(index) < size:
             raise ProbeError(f"{noun.capitalize()} {index} is out of range: use {noun}s 0 to {size - 1}.")

@@ -83,7 +83,7 @@ class Engine:
         return flat.view(*normed.shape[:2], self.heads, -1)
 
     def pattern(self, q: Tensor, k: Heads) -> Pattern:
-        """``q`` may hold only the last positions. Keys come first, as a CPU's softmax is slow along a short last axis."""
+        """``q`` may hold only the last positions. Keys come first: a CPU's softmax is slow on a short last axis."""
         keys, queries = k.flatten(1, 2).transpose(0, 1), q.flatten(1, 2).permute(1, 2, 0)
         return torch.baddbmm(self.mask[:, len(k) - len(q) :], keys, queries).softmax(dim=1)
 

@@ -66,12 +66,12 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
-    except (MechiclError, OSError, *_probe_errors()) as error:
+    except _fixable() as error:
         print(error, file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 2))
     sys.exit(0)
 
 
-def _probe_errors() -> list[type[Exception]]:
+def _fixable() -> tuple[type[Exception], ...]:
     """Only a command that has imported ``probes`` can raise its error, and importing it here would load torch."""
-    return [sys.modules["probes"].ProbeError] if hasattr(sys.modules.get("probes"), "ProbeError") else []
+    return MechiclError, OSError, getattr(sys.modules.get("probes"), "ProbeError", MechiclError)

@@ -1,6 +1,7 @@
 """A circuit's diagram, beside its faithfulness curve."""
 
 import re
+from typing import Literal
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,7 +14,7 @@ from probes.plots import draw_curves
 _MOST_EDGES = 60
 _ROLE_COLOURS = {"induction": "#f4b6ae", "previous-token": "#b3d4f0", "same-class": "#c7e5b8", "other": "#e8e8e8"}
 _INPUT_COLOURS = {"q": "#2a9d5c", "k": "#1f6fb5", "v": "#c8412f", "MLP or logits": "#666666"}
-_POSITION_STYLES = {"image": ":", "label": "--", "query": "-"}
+_POSITION_STYLES: dict[str, Literal[":", "--", "-"]] = {"image": ":", "label": "--", "query": "-"}
 
 
 def plot_circuit(study: CircuitStudy) -> Figure:
@@ -43,7 +44,8 @@ def _draw_graph(ax: Axes, study: CircuitStudy) -> None:
         for edge in edges
     }
     nodes = sorted({node for pair in ends.values() for node in pair})
-    depths, places = sorted(set(map(_depth, nodes))), {}
+    depths = sorted(set(map(_depth, nodes)))
+    places: dict[str, tuple[float, float]] = {}
     for height, depth in enumerate(depths):
         row = [node for node in nodes if _depth(node) == depth]
         # Rows are staggered so that an edge seldom runs behind a node of the next row.

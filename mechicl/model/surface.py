@@ -69,7 +69,7 @@ class LensSurface(HookedRootModule, ABC):
     def set_use_hook_mlp_in(self, use_hook_mlp_in: bool) -> None:
         self.cfg.use_hook_mlp_in = use_hook_mlp_in
 
-    def run_with_cache(  # type: ignore[override]
+    def run_with_cache(
         self, *args: Any, return_cache_object: bool = True, remove_batch_dim: bool = False, **kwargs: Any
     ) -> tuple[Any, Any]:
         out, cache = super().run_with_cache(*args, remove_batch_dim=remove_batch_dim, **kwargs)

@@ -11,6 +11,7 @@ from torch import Tensor
 from mechicl.config import Config
 from mechicl.data.characters import Characters
 from mechicl.data.layout import Layout
+from mechicl.data.pixels import PixelBank
 from mechicl.model.shape import Weights, prefixed, under
 from mechicl.runs.storage import read_tensors, write_tensors
 
@@ -31,6 +32,11 @@ class StoredImages:
 
     def layout(self, config: Config) -> Layout:
         return Layout(config.classes, config.heldout_characters, self.transforms, config.labels_per_class)
+
+    def bank(self, config: Config) -> PixelBank | None:
+        if self.characters is None:
+            return None
+        return PixelBank(self.characters, self.layout(config), self.counts, config.exemplars)
 
     def save(self, path: Path) -> None:
         tensors = {"counts": self.counts.int()} | prefixed("encoder.", self.encoder)

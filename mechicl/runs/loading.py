@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from mechicl.config import Config
-from mechicl.data.pixels import PixelBank
 from mechicl.data.sources import load_characters
 from mechicl.devices import resolve_device
 from mechicl.episodes.sampler import Sampler
@@ -43,7 +42,7 @@ def load(
     config, (weights, _) = folder.read_config(), read_tensors(_weights_file(folder, step, name))
     images = StoredImages.load(folder.images_file)
     model = _build(prefixed("encoder.", images.encoder) | weights, config, name)
-    layout, characters = images.layout(config), images.characters
+    layout = images.layout(config)
     if (layout.classes, layout.labels) != (len(images.counts), model.cfg.d_vocab):
         raise MechiclError(f"The files of {name} disagree about its classes: restore its config.json from a copy.")
     if data is not None:
@@ -52,8 +51,8 @@ def load(
             raise MechiclError(
                 f"{data} is not the data that {name} was trained on, which was {config.data}: give that."
             )
-    bank = characters and PixelBank(characters, layout, images.counts, config.exemplars)
-    model.attach_images(Sampler(layout, images.counts, config), images.embeddings, bank)
+        images = replace(images, characters=characters)
+    model.attach_images(Sampler(layout, images.counts, config), images.embeddings, images.bank(config))
     return model.to(target)
 
 

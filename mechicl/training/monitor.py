@@ -29,7 +29,7 @@ def evaluations(layout: Layout) -> dict[str, tuple[str, Ranks | None, Ranks | No
 def measure(network: Network, sampler: Sampler, config: Config) -> dict[str, float]:
     """Every evaluation under both scorings, with the share of answers outside the context, on fixed episodes."""
     network.encoder.eval()
-    row = {}
+    row: dict[str, float] = {}
     for name, (kind, label_ranks, class_ranks) in evaluations(sampler.layout).items():
         rng = stream(config.seed, "monitor", name, device=sampler.device)
         episodes = sampler.sample(kind, config.eval_episodes, rng, label_ranks, class_ranks)

@@ -8,7 +8,6 @@ from jaxtyping import Float, Int
 from torch import Generator, Tensor, nn
 
 from mechicl.config import Config
-from mechicl.data.pixels import PixelBank
 from mechicl.model.encoder import Encoder
 from mechicl.model.fast_encoder import encode
 from mechicl.model.fast_transformer import FastTransformer
@@ -30,7 +29,7 @@ class Network(nn.Module):
         self.encoder = Encoder(config.image_size, config.invert, stream(config.seed, "encoder"))
         self.encoder.load_state_dict(images.encoder)
         self.encoder.requires_grad_(config.joint).train(config.joint)
-        self.bank = images.characters and PixelBank(images.characters, self.layout, images.counts, config.exemplars)
+        self.bank = images.bank(config)
         self.register_buffer("embeddings", images.embeddings, persistent=False)
 
     def fetch(self, tokens: Int[Tensor, "n 17"], rng: Generator) -> Float[Tensor, "n 9 ..."]:

@@ -1,0 +1,116 @@
+"""Time the probes against TransformerLens's functions on the same model and episodes, and check that they agree."""
+
+import argparse
+import os
+from collections.abc import Callable
+from functools import partial
+
+os.environ.setdefault("TQDM_DISABLE", "1")
+
+import torch
+from torch import Tensor
+from torch.testing import assert_close
+from transformer_lens import patching
+from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig, attribution_patch
+
+import mechicl
+import probes
+from benchmarks.peer import as_edge
+from benchmarks.timing import machine, now, peak_gigabytes, race
+from mechicl.analysis.heads import position_groups
+
+PAIRS = 64
+RANKS = (800, 1200)
+
+
+def difference(answers: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda logits: -logits[:, -1].gather(1, answers).diff().mean()
+
+
+def unrelated(model: mechicl.HookedModel, n: int) -> tuple[Tensor, Tensor, Tensor]:
+    clean, corrupt = (mechicl.sample_episodes(model, "icl", n, seed=seed, label_ranks=RANKS) for seed in (0, 1))
+    return clean.tokens, corrupt.tokens, clean.answers
+
+
+def scaling(model: mechicl.HookedModel, device: torch.device, episodes: int) -> None:
+    for n in (episodes // 10, episodes):
+        arguments = unrelated(model, n)
+        began = now(device)
+        probes.patch_activations(model, *arguments, "z")
+        seconds = now(device) - began
+        print(f"z, {n:,} pairs: {seconds:.1f} s, {seconds / n * 1e3:.1f} ms each, peak {peak_gigabytes(device):.2f} GB")
+
+
+def activations(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None:
+    clean, corrupt, answers = unrelated(model, PAIRS)
+    peers = {"resid_pre": patching.get_act_patch_resid_pre, "z": patching.get_act_patch_attn_head_out_all_pos}
+    for site, peer in peers.items():
+        cache = model.run_with_cache(clean)[1]
+        found: dict[str, object] = {}
+
+        def keep(name: str, work: Callable[[], object], found: dict[str, object] = found) -> None:
+            found[name] = work()
+
+        ours = partial(probes.patch_activations, model, site=site)
+        works: dict[str, Callable[[], object]] = {
+            "TransformerLens": partial(peer, model, corrupt, cache, difference(answers)),
+            "unrelated": lambda ours=ours: ours(clean, corrupt, answers).values,  # type: ignore[misc]
+        }
+        for name in ("swap-labels", "swap-query"):
+            works[name] = partial(ours, *mechicl.sample_pairs(model, name, PAIRS, label_ranks=RANKS).arguments)
+        works["unrelated"]()
+        times = race({name: partial(keep, name, work) for name, work in works.items()}, device, rounds)
+        assert_close(found["unrelated"], found["TransformerLens"], atol=1e-4, rtol=0)
+        for name, timing in times.items():
+            print(f"{site}, {name}: {timing}, {times['TransformerLens'].median / timing.median:.1f}×")
+
+
+def edges(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None:
+    clean, corrupt, answers = unrelated(model, PAIRS)
+    began = now(device)
+    theirs = attribution_patch(model, clean[:1], corrupt[:1], difference(answers[:1]), EdgeAttributionConfig("edge"))
+    peer = now(device) - began
+    frame = probes.attribute_edges(model, clean[:1], corrupt[:1], answers[:1], steps=0).to_frame()
+    ours = {(row.source, row.destination, row.position): row.value for row in frame.itertuples()}
+    pairs = [(ours.get(as_edge(*nodes), 0.0), score) for nodes, score in theirs.edge_scores.items()]
+    assert_close(*torch.tensor(pairs).T, atol=1e-4, rtol=1e-4)
+    print(f"edges, TransformerLens: {peer:.2f} s for one pair, so {peer * PAIRS:.0f} s for {PAIRS}")
+    del theirs, ours, pairs
+
+    def bare() -> None:
+        """The least that the method needs: a clean forward pass, and a corrupt one with its backward pass."""
+        with torch.no_grad():
+            model.query_logits(clean)
+        stream = model(corrupt, stop_at_layer=0).detach().requires_grad_()
+        torch.autograd.grad(model.last_logits(stream).gather(1, answers).diff().sum(), stream)
+
+    attribute = partial(probes.attribute_edges, model, clean, corrupt, answers, steps=0)
+    graph = probes.Graph.of(model, clean.shape[1], position_groups())
+    times = race(
+        {"bare passes": bare, "17 positions": attribute, "3 groups": partial(attribute, graph)}, device, 3 * rounds
+    )
+    for name, timing in times.items():
+        share = timing.median / times["bare passes"].median
+        print(f"edges, {name}: {timing}, {peer * PAIRS / timing.median:.0f}×, {share:.1f} times the bare passes")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", default="omniglot-zipf")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scaling", type=int, metavar="EPISODES", help="measure only time and memory at this size")
+    args = parser.parse_args()
+    model = mechicl.load(args.checkpoint, device=args.device)
+    device = torch.device(model.cfg.device)
+    print(f"{machine(device)}; {args.checkpoint}; medians and ranges")
+    if args.scaling:
+        scaling(model, device, args.scaling)
+        return
+    with torch.no_grad():
+        activations(model, device, args.rounds)
+    edges(model, device, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""Time training against the plain hooked model in eager float32 with stock Adam. Every figure is for batch 32."""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.timing import machine, now, peak_gigabytes, race
+from mechicl.cli.allocator import keep_freed_memory
+from mechicl.config import PRESETS, Config
+from mechicl.devices import has_bf16, resolve_device
+from mechicl.model.shape import prefixed
+from mechicl.runs.images import StoredImages
+from mechicl.seeds import stream
+from mechicl.training.prepare import Ingredients
+from mechicl.training.trainer import Trainer
+
+WORKS = {
+    "frozen": PRESETS["quick"].override({"layers": 12, "encoder_steps": 0}),
+    "paper": PRESETS["paper"].override({"data": "glyphs"}),
+}
+_WARM_UP = 5
+
+
+def baseline(config: Config, images: StoredImages, device: torch.device) -> Callable[[], None]:
+    """What one would write first: the hooked model's logits, the query's loss, and Adam with its defaults."""
+    from mechicl.model.hooked import HookedModel
+
+    source, rng = Trainer(config, images, device), stream(0, device=device)
+    model = HookedModel(source.network.weights() | prefixed("encoder.", images.encoder), config)
+    if images.embeddings is not None:
+        model.embed.append(images.embeddings)
+    optimizer = torch.optim.Adam(model.to(device).train().parameters(), config.learning_rate)
+
+    def step() -> None:
+        batch = source.sampler.mixture(config.batch_size, rng, config.p_bursty)
+        logits = (
+            model.forward_images(source.network.fetch(batch.tokens, rng), batch.labels)
+            if config.joint
+            else model(batch.tokens)
+        )
+        optimizer.zero_grad()
+        F.cross_entropy(logits[:, -1], batch.labels[:, -1]).backward()
+        optimizer.step()
+
+    return step
+
+
+def variants(config: Config, images: StoredImages, device: torch.device) -> dict[str, Callable[[], Callable[[], None]]]:
+    def ours(precision: str, compile: bool) -> Callable[[], None]:
+        return Trainer(config.override({"precision": precision}), images, device, compile).advance
+
+    found: dict[str, Callable[[], Callable[[], None]]] = {"baseline": partial(baseline, config, images, device)}
+    for precision in ["fp32"] + ["bf16"] * has_bf16(device):
+        found[precision] = partial(ours, precision, False)
+    if device.type == "cuda":
+        found[f"{precision} --compile"] = partial(ours, precision, True)
+    return found
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second, on large square matrices."""
+    size = 8192 if device.type == "cuda" else 1536
+    square = torch.randn(size, size, device=device, dtype=dtype)
+    return 2 * size**3 / race({"": lambda: square @ square}, device, rounds=8)[""].least
+
+
+def operations(config: Config, images: StoredImages) -> int:
+    """The matrix and convolution work that a step needs: the fast path's, less what its folded batch norm adds."""
+    trainer = Trainer(config.override({"precision": "fp32"}), images, torch.device("meta"))
+    with FlopCounterMode(display=False) as counter:
+        trainer.advance()
+    return counter.get_total_flops()
+
+
+def memory(config: Config, images: StoredImages, device: torch.device, name: str) -> float:
+    keep_freed_memory()
+    step = variants(config, images, device)[name]()
+    for _ in range(_WARM_UP if device.type == "cuda" else 2):
+        step()
+    return peak_gigabytes(device)
+
+
+def alone(function: Callable[..., Any], *args: Any) -> Any:
+    """In a new process, whose peak memory is its own."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def steps(work: str, device: torch.device, rounds: int) -> None:
+    config = WORKS[work]
+    images = Ingredients(config).prepare(device)
+    made = {name: make() for name, make in variants(config, images, device).items()}
+    slow = config.joint and device.type == "cpu"
+    race(dict(made), device, rounds=1, calls=1 if slow else _WARM_UP)
+    times, needed = race(dict(made), device, rounds, calls=1 if slow else 20), operations(config, images)
+    for name, timing in times.items():
+        rate = matmul_rate(device, torch.bfloat16 if "bf16" in name else torch.float32)
+        print(
+            f"{work}, {name}: {timing}, {times['baseline'].median / timing.median:.2f}×, "
+            f"{needed / timing.median / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s, "
+            f"peak {alone(memory, config, images, device, name):.2f} GB"
+        )
+    if not has_bf16(device):
+        print(f"{work}, bf16: not measured, as this processor has no bfloat16 instructions")
+
+
+def time_to_icl(device: torch.device) -> str:
+    """The default run, from nothing to the first row of metrics with two-choice ICL of 0.8."""
+    keep_freed_memory()
+    config, began = PRESETS["quick"], now(device)
+    trainer = Trainer(config, Ingredients(config).prepare(device), device)
+    while trainer.step < config.steps:
+        trainer.advance()
+        if trainer.step % config.eval_every == 0 and trainer.record(0)["icl_two_choice"] >= 0.8:
+            return f"step {trainer.step}, after {now(device) - began:.0f} s, peak {peak_gigabytes(device):.2f} GB"
+    return f"not reached in {config.steps} steps"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=[*WORKS, "icl"])
+    args = parser.parse_args()
+    device = resolve_device(args.device)
+    keep_freed_memory()
+    torch.backends.cudnn.benchmark = True
+    print(f"{machine(device)}; medians and ranges of {args.rounds} rounds")
+    for work in WORKS:
+        if args.only in (None, work):
+            steps(work, device, args.rounds)
+    if args.only in (None, "icl"):
+        print(f"two-choice ICL of 0.8: {alone(time_to_icl, device)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Maintainers' tools. Run each as ``python -m scripts.NAME``."""

@@ -1,0 +1,113 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+import mechicl
+from mechicl import MechiclError
+from mechicl.config import PRESETS, Config
+from mechicl.runs.folder import RunFolder
+from mechicl.runs.images import StoredImages
+from mechicl.training.options import Options
+from mechicl.training.prepare import Ingredients
+from mechicl.training.run import start
+from mechicl.training.schedule import learning_rate
+from mechicl.training.trainer import Trainer
+
+SMOKE, CPU = PRESETS["smoke"], torch.device("cpu")
+
+
+def test_the_paper_s_schedule():
+    rates = [learning_rate(PRESETS["paper"], step) for step in (1000, 4000, 16_000, 400_000)]
+    assert rates == pytest.approx([7.5e-5, 3e-4, 1.5e-4, 3e-5])
+
+
+def test_the_quick_schedule():
+    config = Config(steps=4000, learning_rate=1.0)
+    assert [learning_rate(config, step) for step in (250, 500, 3001, 3501, 4000)] == [0.5, 1, 1, 0.5, 0.001]
+
+
+def test_the_loss_falls_and_the_folder_is_whole(smoke_run):
+    first, last = RunFolder(smoke_run).read_metrics()
+    assert last["loss"] < first["loss"] - 0.5
+    assert {
+        f"{name}_{scoring}"
+        for name in ("icl", "icl_trained", "iwl_common")
+        for scoring in ("two_choice", "full", "outside")
+    } < last.keys()
+    assert (smoke_run / "learning-curve.png").read_bytes().startswith(b"\x89PNG")
+    assert RunFolder(smoke_run).read_config() == SMOKE
+
+
+def test_the_paper_preset_trains_its_encoder_and_opens_without_its_data(tmp_path):
+    small = {"data": "glyphs", "classes": 6, "steps": 2, "batch_size": 2, "eval_episodes": 2, "warmup_steps": 1}
+    run = start(PRESETS["paper"].override(small), tmp_path / "run", Options(device="cpu")).path
+    before, model = mechicl.load(run, step=0), mechicl.load(run)
+    assert not model.encoder.stem.weight.equal(before.encoder.stem.weight)
+    batch = mechicl.sample_episodes(model, "icl", 2)
+    assert model.pixels(batch.tokens).shape == (2, 9, 105, 105)
+    assert_close(model(batch.tokens), model.forward_images(model.pixels(batch.tokens), batch.labels), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("exemplars", "noise", "spread"), [(1, 0.0, 0.0), (1, 0.5, 0.5)])
+def test_one_image_a_class_varies_by_its_noise_alone(tmp_path, exemplars, noise, spread):
+    config = SMOKE.override({"exemplars": exemplars, "noise": noise, "steps": 1})
+    model = mechicl.load(start(config, tmp_path / "run", Options(device="cpu")).path, data="glyphs")
+    batch = mechicl.sample_episodes(model, "icl", 1)
+    pixels = model.pixels(batch.tokens)[batch.classes == batch.classes[0, -1]]
+    assert pixels.var(dim=0).mean().sqrt().item() == pytest.approx(spread, abs=0.02)
+    assert model.pixels(batch.tokens).equal(model.pixels(batch.tokens))
+
+
+def test_one_bit_pixels_are_stored_packed_and_come_back_whole(tmp_path):
+    images = Ingredients(SMOKE.override({"joint": True})).prepare(CPU)
+    images.characters.pixels.copy_((images.characters.pixels > 128) * 255)
+    images.save(tmp_path / "images")
+    assert (tmp_path / "images").stat().st_size < images.characters.pixels.numel() / 3
+    assert StoredImages.load(tmp_path / "images").characters.pixels.equal(images.characters.pixels)
+
+
+def test_a_borrowed_encoder_must_not_have_seen_the_held_out_characters(smoke_run):
+    borrowing = SMOKE.override({"encoder": str(smoke_run), "seed": 9})
+    assert_close(
+        Ingredients(borrowing).prepare(CPU).encoder, StoredImages.load(smoke_run / "images.safetensors").encoder
+    )
+    with pytest.raises(MechiclError, match="--heldout-characters 6 or fewer"):
+        Ingredients(borrowing.override({"heldout_characters": 7}))
+    with pytest.raises(MechiclError, match="other data"):
+        Ingredients(borrowing.override({"encoder": "omniglot-zipf"}))
+
+
+def test_bf16_needs_the_instructions(monkeypatch, smoke_run):
+    images = StoredImages.load(smoke_run / "images.safetensors")
+    monkeypatch.setattr("mechicl.training.trainer.has_bf16", lambda device: False)
+    assert not Trainer(SMOKE.override({"joint": True}), images, CPU).network.bf16
+    with pytest.raises(MechiclError, match="use fp32"):
+        Trainer(SMOKE.override({"precision": "bf16"}), images, CPU)
+
+
+def test_bf16_follows_fp32(monkeypatch):
+    monkeypatch.setattr("mechicl.training.trainer.has_bf16", lambda device: True)
+    config = SMOKE.override({"joint": True, "batch_size": 8, "eval_episodes": 2})
+    images, losses = Ingredients(config).prepare(CPU), []
+    for precision in ("fp32", "bf16"):
+        trainer = Trainer(config.override({"precision": precision}), images, CPU)
+        for _ in range(15):
+            trainer.advance()
+        losses.append(trainer.record(0)["loss"])
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"p_bursty": 1.5}, "--p-bursty 1.5 is out of range: use 0 to 1"),
+        ({"alpha": float("nan")}, "out of range"),
+        ({"layers": 2.5}, "type int"),
+        ({"exemplars": 3}, "1, or at least 7"),
+        ({"init": "xavier"}, "quick, paper"),
+        ({"layer": 2}, "nearest is 'layers'"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(MechiclError, match=message):
+        Config().override(settings)
