@@ -73,8 +73,9 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
 def operations(config: Config, images: StoredImages) -> int:
     """The matrix and convolution work that a step needs: the fast path's, less what its folded batch norm adds."""
     trainer = Trainer(config.override({"precision": "fp32"}), images, torch.device("meta"))
+    network, batch = trainer.network, trainer.sampler.mixture(config.batch_size, stream(0), config.p_bursty)
     with FlopCounterMode(display=False) as counter:
-        trainer.advance()
+        network.loss(network.fetch(batch.tokens, stream(0)), batch.labels).backward()
     return counter.get_total_flops()
 
 

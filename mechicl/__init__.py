@@ -7,11 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mechicl.analysis.circuits import study_circuit
+    from mechicl.analysis.heads import head_roles, head_scores
     from mechicl.analysis.pixels import attribute_pixels
     from mechicl.episodes.batch import Episodes
     from mechicl.episodes.counterfactuals import Pairs, sample_pairs
     from mechicl.episodes.sampler import sample_episodes
     from mechicl.errors import MechiclError
+    from mechicl.failure.repairs import measure_repairs
+    from mechicl.failure.study import explain_failure
+    from mechicl.failure.verdict import verdict
+    from mechicl.figures.dispatch import plot
     from mechicl.model.hooked import HookedModel
     from mechicl.runs.loading import load
 
@@ -21,9 +27,16 @@ __all__ = [
     "MechiclError",
     "Pairs",
     "attribute_pixels",
+    "explain_failure",
+    "head_roles",
+    "head_scores",
     "load",
+    "measure_repairs",
+    "plot",
     "sample_episodes",
     "sample_pairs",
+    "study_circuit",
+    "verdict",
 ]
 
 _HOMES = {
@@ -31,10 +44,17 @@ _HOMES = {
     "HookedModel": "model.hooked",
     "MechiclError": "errors",
     "Pairs": "episodes.counterfactuals",
-    "sample_pairs": "episodes.counterfactuals",
     "attribute_pixels": "analysis.pixels",
+    "explain_failure": "failure.study",
+    "head_roles": "analysis.heads",
+    "head_scores": "analysis.heads",
     "load": "runs.loading",
+    "measure_repairs": "failure.repairs",
+    "plot": "figures.dispatch",
     "sample_episodes": "episodes.sampler",
+    "sample_pairs": "episodes.counterfactuals",
+    "study_circuit": "analysis.circuits",
+    "verdict": "failure.verdict",
 }
 
 

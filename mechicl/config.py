@@ -33,6 +33,7 @@ class Config:
     exemplars: int = _setting(20, f"images used of each class: 1, or at least {MIN_IMAGES}", 1, 1000)
     noise: float = _setting(0.0, "standard deviation of Gaussian pixel noise", 0, 10)
     p_repeat: float = _setting(0.0, "share of bursty episodes whose query is an exact repeat of its supports", 0, 1)
+    p_relabel: float = _setting(0.0, "share of bursty episodes whose two bursty classes take random labels", 0, 1)
 
     layers: int = _setting(4, "Transformer blocks", 1, 96)
     image_size: int = _setting(28, "side of the images in pixels", 16, 224)

@@ -48,14 +48,15 @@ class CircuitStudy:
 
 def study_circuit(
     model: HookedModel,
-    counterfactual: str,
-    episodes: int,
-    seed: int,
-    label_ranks: Ranks,
+    counterfactual: str = "swap-labels",
+    episodes: int = 256,
+    seed: int = 0,
+    label_ranks: Ranks | None = None,
     keep: float = 0.9,
     steps: int = 5,
 ) -> CircuitStudy:
     """Edges and roles come from the episodes of ``seed``, and faithfulness from those of ``seed + 1``."""
+    label_ranks = label_ranks or model.sampler.layout.middle_ranks()
     found_on, fresh = (
         sample_pairs(model, counterfactual, episodes, seed=s, label_ranks=label_ranks) for s in (seed, seed + 1)
     )

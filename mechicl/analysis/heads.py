@@ -9,6 +9,7 @@ from torch import Tensor
 
 import probes
 from mechicl.episodes.batch import POSITIONS, Episodes
+from mechicl.errors import MechiclError
 from mechicl.model.hooked import HookedModel
 
 PATTERNS = {
@@ -40,6 +41,9 @@ def pattern_masks(
 
 
 def head_scores(model: HookedModel, episodes: Episodes, pattern: str) -> probes.Result:
+    """``probes.attention_scores`` for the ``previous-token``, ``same-class`` or ``induction`` pattern."""
+    if pattern not in PATTERNS:
+        raise MechiclError(f"There is no pattern {pattern!r}: use one of {', '.join(PATTERNS)}.")
     return probes.attention_scores(model, episodes.tokens, *pattern_masks(episodes, pattern))
 
 

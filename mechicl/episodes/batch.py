@@ -24,6 +24,10 @@ class Episodes:
     classes: Int[Tensor, "episode 9"]
     labels: Int[Tensor, "episode 9"]
 
+    @classmethod
+    def join(cls, parts: list["Episodes"]) -> "Episodes":
+        return cls(*(torch.cat(column) for column in zip(*(vars(part).values() for part in parts), strict=True)))
+
     def __len__(self) -> int:
         return len(self.tokens)
 
@@ -35,9 +39,14 @@ class Episodes:
         """The right label, and the first other label of the context: in an ICL episode, the only other one."""
         right, context = self.labels[:, -1:], self.labels[:, :-1]
         differs = context != right
-        if not differs.any(dim=1).all():
+        if not differs.is_meta and not differs.any(dim=1).all():
             raise MechiclError("Some of these episodes show one label only, so have no wrong one: use 'icl' episodes.")
         return torch.cat([right, context.gather(1, differs.int().argmax(dim=1, keepdim=True))], dim=1)
+
+    def relabelled(self, answers: Int[Tensor, "episode 2"]) -> "Episodes":
+        """The same ICL episodes with a new right label and a new wrong one."""
+        labels = torch.where(self.classes == self.classes[:, -1:], answers[:, :1], answers[:, 1:])
+        return Episodes(interleave(self.tokens[:, ::2], labels), self.classes, labels)
 
 
 def interleave(images: Tensor, labels: Tensor) -> Tensor:

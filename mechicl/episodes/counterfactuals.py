@@ -64,15 +64,18 @@ def sample_pairs(
 def _counterfactual(
     sampler: Sampler, clean: Episodes, name: str, to_ranks: Ranks | None, rng: torch.Generator
 ) -> Episodes:
+    if name == "swap-labels":
+        return clean.relabelled(clean.answers.flip(1))
+    if name == "change-rank":
+        band = sampler.layout.labels_at(to_ranks or sampler.layout.rarest_ranks())
+        return clean.relabelled(sampler.two_of(band, len(clean), rng, "labels"))
     images, classes, labels = clean.tokens[:, ::2], clean.classes, clean.labels
     matches, is_query = classes == classes[:, -1:], sampler.own == PAIRS
     # Slots in the order: four of the other class, four of the query's, the query.
     order = matches.int().argsort(dim=1, stable=True)
-    both_classes, both_labels = classes.gather(1, order[:, ::PAIRS]), labels.gather(1, order[:, ::PAIRS])
-    other_class, other_label = both_classes[:, :1], both_labels[:, :1]
-    if name == "swap-labels":
-        labels = both_labels.sum(dim=1, keepdim=True) - labels
-    elif name == "swap-images":
+    both_classes = classes.gather(1, order[:, ::PAIRS])
+    other_class, other_label = both_classes[:, :1], labels.gather(1, order[:, :1])
+    if name == "swap-images":
         partner = order.scatter(
             1, order, torch.cat([order[:, :PAIRS].roll(PAIRS // 2, dims=1), order[:, PAIRS:]], dim=1)
         )
@@ -83,14 +86,10 @@ def _counterfactual(
         unused = (spare[:, :, None] != images[:, None]).all(dim=2).int().argmax(dim=1, keepdim=True)
         images = torch.where(is_query, spare.gather(1, unused), images)
         classes, labels = torch.where(is_query, other_class, classes), torch.where(is_query, other_label, labels)
-    elif name == "remove-support":
+    else:
         if len(sampler.layout.heldout) < 3:
             raise MechiclError("remove-support needs a third held-out class: train with more --heldout-characters.")
         third = sampler.other_than(both_classes, sampler.layout.heldout, 1, rng)
         classes = torch.where(matches & ~is_query, third, classes)
         images = torch.where(matches & ~is_query, sampler.images(classes, rng), images)
-    else:
-        band = sampler.layout.labels_at(to_ranks or sampler.layout.rarest_ranks())
-        fresh = sampler.two_of(band, len(clean), rng, "labels")
-        labels = torch.where(matches, fresh[:, :1], fresh[:, 1:])
     return Episodes(interleave(images, labels), classes, labels)

@@ -77,15 +77,20 @@ class Sampler(nn.Module):
         labels = range(2) if label_ranks is None else self.layout.labels_at(label_ranks)
         return self.icl(n, rng, self.layout.heldout if kind == "icl" else classes, labels)
 
-    def mixture(self, n: int, rng: Generator, p_bursty: float, p_repeat: float = 0.0) -> Episodes:
+    def mixture(
+        self, n: int, rng: Generator, p_bursty: float, p_repeat: float = 0.0, p_relabel: float = 0.0
+    ) -> Episodes:
         """Training episodes. Classes come from the Zipf law with replacement, so the bursty two can coincide."""
-        draws = torch.searchsorted(self.thresholds, self._integers(range(_RESOLUTION), (n, _SLOTS), rng), right=True)
+        draws = self._zipf((n, _SLOTS), rng)
         bursty = self._coin(p_bursty, n, rng)
         classes = torch.where(bursty, draws[:, self.bursty_class], draws)
         images = self.images(classes, rng, torch.where(bursty, self.bursty_images, self.own))
         repeat = bursty & self._coin(p_repeat, n, rng) & (self.bursty_class < 2)
         images = torch.where(repeat, images[:, self.bursty_class.clamp(max=1) * 3], images)
         labels = self._labels(classes, rng, torch.where(bursty, self.bursty_labels, 0))
+        if p_relabel:
+            relabel = bursty & self._coin(p_relabel, n, rng) & (self.bursty_class < 2)
+            labels = torch.where(relabel, self._random_labels(classes, rng), labels)
         return self._shuffled(images, classes, labels, rng)
 
     def icl(self, n: int, rng: Generator, classes: range, labels: range) -> Episodes:
@@ -132,6 +137,16 @@ class Sampler(nn.Module):
         choices = self._integers(range(self.layout.labels_per_class), tuple(classes.shape), rng)
         leader = _together(classes, groups).int().argmax(dim=-1)
         return classes * self.layout.labels_per_class + choices.gather(1, leader)
+
+    def _random_labels(self, classes: Int[Tensor, "n slot"], rng: Generator) -> Int[Tensor, "n slot"]:
+        """A label for each class, by the Zipf law or evenly at the toss of a coin, so that both ends get practice."""
+        shape = tuple(classes.shape)
+        evenly = self._integers(range(self.layout.trained), shape, rng)
+        owners = torch.where(self._coin(0.5, len(classes), rng), self._zipf(shape, rng), evenly)
+        return self._labels(owners, rng).gather(1, _together(classes, None).int().argmax(dim=-1))
+
+    def _zipf(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
+        return torch.searchsorted(self.thresholds, self._integers(range(_RESOLUTION), shape, rng), right=True)
 
     def _shuffled(self, images: Tensor, classes: Tensor, labels: Tensor, rng: Generator) -> Episodes:
         keys = torch.rand(len(images), _SLOTS, generator=rng, device=self.device)

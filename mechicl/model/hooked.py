@@ -79,15 +79,18 @@ class HookedModel(LensSurface):
                 "return_type must be 'logits' or None: the tokens hold no answer to take a loss against."
             )
         if start_at_layer is None:
-            tokens = self.to_tokens(input)
-            self.embed.fill(tokens, self._encode_rows)
-            input = self._add_positions(self.embed(tokens))
+            input = self._add_positions(self.token_vectors(self.to_tokens(input)))
         for block in list(self.blocks)[start_at_layer:stop_at_layer]:
             input = block(input)
         if stop_at_layer is not None:
             return input
         normalized = self.ln_final(input)
         return self.unembed(normalized) if return_type else None
+
+    def token_vectors(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
+        """The embeddings of labels and images, without their positions."""
+        self.embed.fill(tokens, self._encode_rows)
+        return self.embed(tokens)
 
     def query_logits(self, tokens: Int[Tensor, "n pos"]) -> Float[Tensor, "n label"]:
         """``model(tokens)[:, -1]``, without computing the logits of the other positions."""

@@ -25,7 +25,7 @@ class Step:
         self.rates = [torch.zeros((), device=device) for _ in range(2)]
         self.optimizer = torch.optim.Adam(
             [{"params": others, "lr": self.rates[0]}, {"params": tables, "lr": self.rates[1]}],
-            fused=device.type != "meta",
+            fused=True,
             capturable=self.graphed,
         )
         self.loss_sum = torch.zeros((), device=device)

@@ -51,7 +51,7 @@ class Trainer:
         if place == 0 or self._drawn is None:
             rng = stream(config.seed, "episodes", draw, device=self.device)
             self._drawn = self.sampler.mixture(
-                _STEPS_PER_DRAW * config.batch_size, rng, config.p_bursty, config.p_repeat
+                _STEPS_PER_DRAW * config.batch_size, rng, config.p_bursty, config.p_repeat, config.p_relabel
             )
         batch = self._drawn[place * config.batch_size : (place + 1) * config.batch_size]
         images = self.network.fetch(batch.tokens, stream(config.seed, "noise", self.step, device=self.device))

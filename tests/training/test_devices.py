@@ -1,6 +1,7 @@
 """The accelerator's path. The meta device has no data, so any wait on a value raises, as does a stray CPU tensor."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -57,7 +58,9 @@ def every_probe(model, pairs):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_step_stays_on_its_device_and_never_waits(recipe):
+def test_a_step_stays_on_its_device_and_never_waits(recipe, monkeypatch):
+    # Fused Adam has a meta kernel, but does not list the device.
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda parameter: None)
     training = trainer(recipe, "meta")
     with OneDevice():
         training.advance()
@@ -73,7 +76,7 @@ def test_the_probes_stay_on_the_model_s_device_and_never_wait(model):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_the_step_compiles_as_one_graph_with_the_eager_gradients(recipe):
+def test_the_step_compiles_as_one_graph_with_the_eager_gradients(recipe, unchecked):
     training, gradients = trainer(recipe, "cpu"), []
     network, batch = training.network, training.sampler.mixture(4, torch.Generator(), 0.9)
     images = network.fetch(batch.tokens, torch.Generator())

@@ -1,0 +1,159 @@
+"""Measuring the failure and testing its explanations, band by band."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mechicl.analysis.intervals import Bootstrap, Estimate
+from mechicl.analysis.scoring import score
+from mechicl.episodes.batch import Episodes
+from mechicl.failure.interventions import TESTS, Trial
+from mechicl.failure.subject import BATCH, Band, Subject
+from mechicl.failure.winners import likeness, votes, with_own_images
+from mechicl.model.hooked import HookedModel
+from mechicl.progress import progress
+
+LEAST_ICL = 0.6
+"""Two-choice accuracy below which there is no in-context answer to select."""
+LEAST_GAP = 0.1
+"""The gap between the two scorings from which a band is said to fail."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The rise in full-output accuracy as a share of the gap between the two scorings, and its excess over control."""
+
+    removed: Estimate
+    control: Estimate
+    net: Estimate
+
+
+@dataclass(frozen=True)
+class Winners:
+    """Over the episodes whose answer is a trained label from outside the context. ``margin`` is its logit less the
+    right label's, and ``ranks`` are the quartiles of its frequency rank."""
+
+    episodes: int
+    ranks: list[int]
+    image_likeness: Estimate
+    label_likeness: Estimate
+    margin: dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """``right_label`` splits the right label's logit, and ``own_class`` the same when the images are of its class.
+    ``effects`` is empty where there is no failure to explain."""
+
+    band: str
+    two_choice: Estimate
+    full: Estimate
+    outside: Estimate
+    gap: Estimate
+    right_label: dict[str, Estimate]
+    own_class: dict[str, Estimate]
+    winners: Winners | None
+    effects: dict[str, Effect]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """``anchor`` names the band of middle rank, which the others are compared with."""
+
+    induction_heads: list[str]
+    anchor: str
+    findings: list[Finding]
+
+
+def has_icl(two_choice: Estimate) -> bool:
+    return two_choice.value >= LEAST_ICL and two_choice.low > 0.5
+
+
+def fails(two_choice: Estimate, gap: Estimate) -> bool:
+    return has_icl(two_choice) and gap.value >= LEAST_GAP and gap.low > 0
+
+
+@torch.no_grad()
+def explain_failure(model: HookedModel, episodes: int = 512, seed: int = 0) -> Explanation:
+    """Measures the selection failure in each band of label rank, and tests the rival explanations where it occurs.
+
+    Heads are found on the episodes of ``seed``, and every figure comes from those of ``seed + 1``.
+    """
+    subject, findings = Subject(model, seed), []
+    with progress("Testing the explanations", len(subject.bands) + 1) as advance:
+        for band in [*subject.bands, subject.unseen]:
+            findings.append(_study(subject, band, episodes))
+            advance(1)
+    return Explanation(subject.induction_heads, subject.anchor.name, findings)
+
+
+def _gathered(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    joined = defaultdict(list)
+    for part in parts:
+        for key, value in part.items():
+            joined[key].append(value.float())
+    return {key: torch.cat(values) for key, values in joined.items()}
+
+
+def _study(subject: Subject, band: Band, n: int) -> Finding:
+    seed, slices = subject.seed + 1, [slice(start, start + BATCH) for start in range(0, n, BATCH)]
+    batch = subject.episodes(band, n, seed)
+    seen, resampled = (
+        _gathered([_observe(subject, batch[rows]) for rows in slices]),
+        Bootstrap(batch, subject.layout, "icl", seed),
+    )
+
+    def means(prefix: str, where: Tensor) -> dict[str, Estimate]:
+        chosen = {key.removeprefix(prefix): value for key, value in seen.items() if key.startswith(prefix)}
+        return {key: resampled.ratio(value * where, where) for key, value in chosen.items()}
+
+    shortfall, lost, everywhere = seen["two_choice"] - seen["full"], seen["lost"], torch.ones_like(seen["lost"])
+    two_choice, full, outside, gap = map(resampled.mean, (seen["two_choice"], seen["full"], seen["outside"], shortfall))
+    winners, effects = None, {}
+    if lost.any():
+        ranks = seen["rank"][lost > 0].cpu().quantile(torch.tensor([0.25, 0.5, 0.75])).round().int().tolist()
+        alike = means("like/", lost)
+        winners = Winners(int(lost.sum()), ranks, alike["image"], alike["label"], means("margin/", lost))
+    if fails(two_choice, gap):
+        anchor, twin = subject.episodes(subject.anchor, n, seed), subject.episodes(band, n, seed, "twin")
+        strangers = batch.tokens[:, -1].roll(1)
+        trials = (Trial(subject, batch[rows], anchor[rows], twin[rows], strangers[rows]) for rows in slices)
+        right = _gathered([_intervene(trial) for trial in trials])
+        for test in TESTS:
+            treated, control = right[test.explanation], right[f"{test.explanation}/control"]
+            rises = treated - seen["full"], control - seen["full"], treated - control
+            effects[test.explanation] = Effect(*(resampled.ratio(rise, shortfall) for rise in rises))
+    return Finding(
+        band.name,
+        two_choice,
+        full,
+        outside,
+        gap,
+        means("right/", everywhere),
+        means("own/", everywhere),
+        winners,
+        effects,
+    )
+
+
+def _observe(subject: Subject, episodes: Episodes) -> dict[str, Tensor]:
+    logits, right = subject.model.query_logits(episodes.tokens), episodes.labels[:, -1:]
+    scores, top, trained = score(logits, episodes), logits.argmax(dim=1), subject.layout.trained_labels
+    groups = {
+        "right": votes(subject, episodes.tokens, right),
+        "own": votes(subject, with_own_images(subject, episodes), right),
+        "margin": votes(subject, episodes.tokens, torch.cat([top[:, None], right], dim=1)),
+        "like": likeness(subject, episodes, top),
+    }
+    nested = {f"{group}/{key}": value for group, values in groups.items() for key, value in values.items()}
+    return vars(scores) | {"lost": scores.outside & (top < trained), "rank": trained - top} | nested
+
+
+def _intervene(trial: Trial) -> dict[str, Tensor]:
+    return {
+        test.explanation + suffix: score(test.run(trial, control), trial.episodes).full
+        for test in TESTS
+        for suffix, control in (("", False), ("/control", True))
+    }

@@ -1,0 +1,59 @@
+"""What the figures of an explanation amount to, in words."""
+
+from mechicl.failure.interventions import TOGETHER
+from mechicl.failure.study import LEAST_GAP, Explanation, Finding, has_icl
+
+_LEAST_SHARE = 0.2
+
+
+def causes(finding: Finding) -> list[str]:
+    """The explanations, strongest first, that remove a fifth of the gap or more, and clearly beat their control."""
+    effects = {name: effect for name, effect in finding.effects.items() if name != TOGETHER}
+    supported = [
+        name for name, effect in effects.items() if effect.removed.value >= _LEAST_SHARE and effect.net.low > 0
+    ]
+    return sorted(supported, key=lambda name: -effects[name].removed.value)
+
+
+def verdict(explanation: Explanation) -> list[str]:
+    """One statement for each band, or a single one for a model with nothing to explain."""
+    findings = explanation.findings
+    if not any(has_icl(finding.two_choice) for finding in findings):
+        best = max(finding.two_choice.value for finding in findings)
+        return [
+            f"This model shows no in-context learning (two-choice accuracy {best:.2f} at best), "
+            "so there is no selection failure to explain."
+        ]
+    if not any(finding.effects for finding in findings):
+        trained = [finding.gap.value for finding in findings if has_icl(finding.two_choice)]
+        return [
+            f"This model shows no selection failure: wherever it has ICL, the gap between the two scorings is "
+            f"{max(trained):.2f} at most, and a failure needs {LEAST_GAP} with an interval above zero."
+        ]
+    lines = [f"Labels {_named(finding)}: {_judge(finding)}" for finding in findings]
+    if not explanation.induction_heads:
+        lines.append("No head scores as an induction head, so the tests of the match and the copy changed nothing.")
+    elif next(finding for finding in findings if finding.band == explanation.anchor).effects:
+        lines.append(
+            f"Ranks {explanation.anchor} fail too. The match, the copy and suppression are measured against those "
+            "ranks, so their tests cannot see a fault that all ranks share."
+        )
+    return lines
+
+
+def _named(finding: Finding) -> str:
+    return f"of rank {finding.band}" if finding.band[0].isdigit() else finding.band
+
+
+def _judge(finding: Finding) -> str:
+    if not has_icl(finding.two_choice):
+        return f"no in-context answer to select (two-choice {finding.two_choice.value:.2f})."
+    if not finding.effects:
+        return f"no failure (a gap of {finding.gap.value:.2f})."
+    shares = ", ".join(f"{name} {finding.effects[name].removed.value:.0%}" for name in causes(finding))
+    found = (
+        f"Share removed by undoing each supported cause: {shares}."
+        if shares
+        else "No tested explanation accounts for it."
+    )
+    return f"a gap of {finding.gap.value:.2f}. {found}"
