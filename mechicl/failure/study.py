@@ -84,7 +84,7 @@ def explain_failure(model: HookedModel, episodes: int = 512, seed: int = 0) -> E
     subject, findings = Subject(model, seed), []
     with progress("Testing the explanations", len(subject.bands) + 1) as advance:
         for band in [*subject.bands, subject.unseen]:
-            findings.append(_study(subject, band, episodes))
+            findings.append(study_band(subject, band, episodes))
             advance(1)
     return Explanation(subject.induction_heads, subject.anchor.name, findings)
 
@@ -97,7 +97,7 @@ def _gathered(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {key: torch.cat(values) for key, values in joined.items()}
 
 
-def _study(subject: Subject, band: Band, n: int) -> Finding:
+def study_band(subject: Subject, band: Band, n: int) -> Finding:
     seed, slices = subject.seed + 1, [slice(start, start + BATCH) for start in range(0, n, BATCH)]
     batch = subject.episodes(band, n, seed)
     seen, resampled = (

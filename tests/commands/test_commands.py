@@ -74,6 +74,8 @@ def test_training_needs_no_transformer_lens(tmp_path):
         ("attribute --by position", "position"),
         ("attribute --by lens", "layers run"),
         ("attribute --by token --ig-steps 8", "convergence error"),
+        ("explain", "Verdict"),
+        ("repair --retrained omniglot-zipf-2l", "retrain"),
         ("circuit --out circuit.pdf", "a random circuit"),
     ],
 )
@@ -107,6 +109,7 @@ def test_pixel_attribution(call, smoke_run):
         ("evaluate --step 5", "keeps none"),
         ("evaluate --device cuda:99", "use one of auto, cpu"),
         ("attribute --by pixel", "add --data omniglot"),
+        ("report --out report.txt", "ends in .html"),
         ("train --preset huge", "smoke"),
         ("train --p-bursty 2", "use 0 to 1"),
         ("train --data nowhere", "give glyphs, omniglot"),

@@ -87,6 +87,16 @@ def test_exact_repeats():
     assert share((images[:, :8] == images[:, 8:]).sum(dim=1) == 3) == pytest.approx(0.25, abs=0.012)
 
 
+def test_relabelled_episodes_can_be_answered_from_the_context_alone():
+    batch = make().mixture(N, rng(), 1.0, p_relabel=0.25)
+    changed = batch.labels[:, -1] != batch.classes[:, -1]
+    assert share(changed) == pytest.approx(0.25, abs=0.012)
+    supporting = (batch.labels[:, :8] == batch.labels[:, -1:]) & (batch.classes[:, :8] == batch.classes[:, -1:])
+    assert supporting.sum(dim=1).min() == 3
+    ranks = 12_800 - batch.labels[changed, -1]
+    assert share(ranks <= 10) == pytest.approx(0.14, abs=0.02) and share(ranks > 6400) == pytest.approx(0.29, abs=0.02)
+
+
 def test_icl_episodes():
     batch = make().sample("icl", N, rng())
     assert (supports(batch) == 4).all() and (distinct(batch.classes) == 2).all()

@@ -1,0 +1,90 @@
+"""The study must name a fault that was planted in a healthy band of labels, and acquit the other explanations."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import mechicl
+from mechicl.failure.interventions import TESTS, Trial
+from mechicl.failure.repairs import steered
+from mechicl.failure.study import study_band
+from mechicl.failure.subject import Subject
+from mechicl.failure.verdict import causes
+from mechicl.seeds import stream
+
+HEALTHY = slice(12_800 - 5000, 12_800 - 2999)
+
+
+@pytest.fixture
+def model():
+    with torch.no_grad():
+        yield mechicl.load("omniglot-zipf-2l")
+
+
+def finding(model):
+    subject = Subject(model, seed=0)
+    return study_band(subject, next(band for band in subject.bands if band.ranks == (3000, 5000)), 256)
+
+
+def test_the_band_is_healthy_to_begin_with(model):
+    assert finding(model).effects == {}
+
+
+def test_a_planted_prior(model):
+    model.b_U[HEALTHY] -= 6
+    found = finding(model)
+    assert causes(found)[0] == "prior (biases)"
+    assert not {"weak copy", "failed match", "suppression"} & set(causes(found))
+
+
+def test_a_planted_weak_copy(model):
+    rows = model.W_E[HEALTHY]
+    rows.copy_(0.6 * rows + 0.8 * rows[torch.randperm(len(rows), generator=stream(0))])
+    found = finding(model)
+    assert causes(found)[0] == "weak copy"
+    assert not {"prior (biases)", "prior (norms)", "failed match", "suppression"} & set(causes(found))
+
+
+def plant(model, name, change):
+    """Changes an activation at the query, in episodes whose labels are of the healthy band."""
+    seen = {}
+    forward = model.to_tokens
+    model.to_tokens = lambda tokens: seen.update(tokens=tokens) or forward(tokens)
+
+    def hook(activation, hook):
+        labels = seen["tokens"][:, 1::2]
+        chosen = (labels[:, 0] >= HEALTHY.start) & (labels[:, 0] < HEALTHY.stop)
+        return torch.where(chosen.view(-1, *[1] * (activation.ndim - 1)), change(activation, labels), activation)
+
+    model.add_perma_hook(name, hook)
+
+
+def test_a_planted_failed_match(model):
+    plant(model, "blocks.1.attn.hook_attn_scores", lambda scores, labels: 0.35 * scores)
+    found = finding(model)
+    assert causes(found)[0] == "failed match" and "suppression" not in causes(found)
+
+
+def test_a_planted_veto(model):
+    def veto(output, labels):
+        directions = model.tokens_to_residual_directions(labels).mean(dim=1, keepdim=True)
+        return output - 8 * directions / directions.norm(dim=-1, keepdim=True)
+
+    plant(model, "blocks.1.hook_mlp_out", veto)
+    found = finding(model)
+    assert causes(found)[0] == "suppression" and "failed match" not in causes(found)
+
+
+def test_no_intervention_or_repair_knows_the_answer(model):
+    """Calling the other label the right one must change nothing."""
+    subject = Subject(model, seed=0)
+    batches = [subject.episodes(band, 8, 1) for band in (subject.bands[0], subject.anchor, subject.bands[1])]
+    misled = [
+        mechicl.Episodes(batch.tokens, batch.classes, torch.cat([batch.labels[:, :8], batch.answers[:, 1:]], dim=1))
+        for batch in batches
+    ]
+    honest, other = (Trial(subject, *each, batches[0].tokens[:, 0]) for each in (batches, misled))
+    for test in TESTS:
+        assert_close(test.run(honest, False), test.run(other, False), atol=2e-3, rtol=0)
+        assert not test.run(honest, False).allclose(honest.logits, atol=0.01)
+    assert steered(subject, batches[0].tokens, (8.0,))[0].isfinite().all(), "and steering masks nothing"
