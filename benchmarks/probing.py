@@ -82,7 +82,7 @@ def edges(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None
         with torch.no_grad():
             model.query_logits(clean)
         stream = model(corrupt, stop_at_layer=0).detach().requires_grad_()
-        torch.autograd.grad(model.last_logits(stream).gather(1, answers).diff().sum(), stream)
+        torch.autograd.grad(model.logits_from_stream(stream).gather(1, answers).diff().sum(), stream)
 
     attribute = partial(probes.attribute_edges, model, clean, corrupt, answers, steps=0)
     graph = probes.Graph.of(model, clean.shape[1], position_groups())

@@ -7,30 +7,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mechicl.analysis.circuits import study_circuit
+    from mechicl.analysis.accuracy import Accuracy, measure_accuracy
+    from mechicl.analysis.circuits import CircuitStudy, study_circuit
     from mechicl.analysis.heads import head_roles, head_scores
+    from mechicl.analysis.intervals import Estimate
     from mechicl.analysis.pixels import attribute_pixels
     from mechicl.episodes.batch import Episodes
     from mechicl.episodes.counterfactuals import Pairs, sample_pairs
     from mechicl.episodes.sampler import sample_episodes
     from mechicl.errors import MechiclError
-    from mechicl.failure.repairs import measure_repairs
-    from mechicl.failure.study import explain_failure
+    from mechicl.failure.repairs import Repairs, measure_repairs
+    from mechicl.failure.study import Explanation, explain_failure
     from mechicl.failure.verdict import verdict
     from mechicl.figures.dispatch import plot
     from mechicl.model.hooked import HookedModel
     from mechicl.runs.loading import load
 
 __all__ = [
+    "Accuracy",
+    "CircuitStudy",
     "Episodes",
+    "Estimate",
+    "Explanation",
     "HookedModel",
     "MechiclError",
     "Pairs",
+    "Repairs",
     "attribute_pixels",
     "explain_failure",
     "head_roles",
     "head_scores",
     "load",
+    "measure_accuracy",
     "measure_repairs",
     "plot",
     "sample_episodes",
@@ -40,15 +48,21 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Accuracy": "analysis.accuracy",
+    "CircuitStudy": "analysis.circuits",
     "Episodes": "episodes.batch",
+    "Estimate": "analysis.intervals",
+    "Explanation": "failure.study",
     "HookedModel": "model.hooked",
     "MechiclError": "errors",
     "Pairs": "episodes.counterfactuals",
+    "Repairs": "failure.repairs",
     "attribute_pixels": "analysis.pixels",
     "explain_failure": "failure.study",
     "head_roles": "analysis.heads",
     "head_scores": "analysis.heads",
     "load": "runs.loading",
+    "measure_accuracy": "analysis.accuracy",
     "measure_repairs": "failure.repairs",
     "plot": "figures.dispatch",
     "sample_episodes": "episodes.sampler",

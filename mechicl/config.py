@@ -46,9 +46,9 @@ class Config:
     copy_output: bool = _setting(True, "start the output weights as a copy of the label embeddings")
 
     steps: int = _setting(4500, "training steps", 1)
-    batch_size: int = _setting(32, "episodes a step", 1, 65_536)
-    learning_rate: float = _setting(1.5e-3, "Adam's peak rate", 1e-12)
-    label_rate_scale: float = _setting(1.0, "factor on the rate of the label embeddings and output weights", 0)
+    batch_size: int = _setting(32, "episodes a step", 1, 4096)
+    learning_rate: float = _setting(1.5e-3, "Adam's peak rate", 1e-12, 1e12)
+    label_rate_scale: float = _setting(1.0, "factor on the rate of the label embeddings and output weights", 0, 1000)
     warmup_steps: int = _setting(500, "steps of linear warm-up", 1)
     schedule: str = _setting(
         "linear-tail",

@@ -23,9 +23,9 @@ def main(argv: list[str]) -> None:
     parser.add_analysis_flags(episodes=2000)
     args = parser.parse_args(argv)
 
-    from mechicl.analysis.accuracy import evaluate
+    from mechicl.analysis.accuracy import measure_accuracy
 
-    rows = evaluate(open_model(args), args.episodes, args.seed)
+    rows = measure_accuracy(open_model(args), args.episodes, args.seed)
     if args.json:
         print_json(provenance(args) | {"rows": [asdict(row) for row in rows]})
         return

@@ -123,6 +123,11 @@ def _show(args: argparse.Namespace, result: "Result") -> None:
     if args.raw:
         reading = f"A value of {corrupt if denoise else clean:z.2f} means that nothing changes."
     analysis.print_text(f"Each row puts one {source} activation into the {base} run. {reading}")
+    if args.counterfactual == "change-rank":
+        analysis.print_text(
+            "The metric reads the clean labels, which the counterfactual lacks, so whatever carries a label counts in "
+            "full. To see what the rank alone does to attention, use --site pattern --direction noise."
+        )
     print(f"Saved the heatmap as {args.out}")
 
 

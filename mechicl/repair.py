@@ -14,7 +14,7 @@ def main(argv: list[str]) -> None:
     analysis.add_figure(parser, "repair")
     args = parser.parse_args(argv)
 
-    from mechicl.failure.repairs import IWL_BUDGET, measure_repairs
+    from mechicl.failure.repairs import DESCRIPTION, IWL_BUDGET, measure_repairs
     from mechicl.figures.failure import plot_repairs
     from mechicl.runs.loading import load
     from probes.plots import save_figure
@@ -25,10 +25,7 @@ def main(argv: list[str]) -> None:
     if args.json:
         print_json(analysis.provenance(args) | {"figure": str(args.out), "target": found.target} | asdict(found))
         return
-    analysis.print_text(
-        f"{args.checkpoint}: {args.episodes:,} episodes a band (seed {args.seed + 1}). Steering adds the induction "
-        "heads' attention to each label's logit, amplifying multiplies their output, and masking forbids other labels."
-    )
+    analysis.print_text(f"{args.checkpoint}: {args.episodes:,} episodes a band (seed {args.seed + 1}). {DESCRIPTION}")
     rows = [
         [point.repair, f"{point.setting or ''}", f"{point.icl}", f"{point.iwl}", "yes" * found.meets_target(point)]
         for point in found.points
@@ -37,8 +34,7 @@ def main(argv: list[str]) -> None:
     analysis.print_text(
         "ICL is the mean over the bands of label rank, and IWL is on the ten commonest classes. The target is ICL of "
         f"{found.target:.2f}, halfway to two-choice accuracy ({found.two_choice:.2f}), for at most {IWL_BUDGET} of "
-        f"IWL. On other episodes (seed {args.seed}), the best steering strength within half that cost was "
-        f"{found.chosen.setting or 0:g}."
+        "IWL."
     )
     print(f"Saved the figure as {args.out}")
 

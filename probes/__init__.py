@@ -13,6 +13,7 @@ from probes.discovery import Circuit, evaluate_circuit, find_circuit
 from probes.edges import attribute_edges, patch_edges
 from probes.gradients import attribute_tokens
 from probes.graph import Edge, Graph
+from probes.moments import NoGap
 from probes.patching import patch_activations
 from probes.paths import patch_paths
 from probes.result import Result
@@ -21,6 +22,7 @@ __all__ = [
     "Circuit",
     "Edge",
     "Graph",
+    "NoGap",
     "ProbeError",
     "Result",
     "ablate",

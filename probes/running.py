@@ -66,7 +66,7 @@ def _readout_is_hooked(model: Model) -> bool:
 
 
 def record(
-    model: Model, tokens: Int[Tensor, "n position"], names: Iterable[str]
+    model: Model, tokens: Int[Tensor, "n position"], names: Iterable[str], edits: Edits = ()
 ) -> tuple[Float[Tensor, "n output"], dict[str, Tensor]]:
     """The last position's logits, and the named activations."""
     cache: dict[str, Tensor] = {}
@@ -74,7 +74,7 @@ def record(
     def keep(name: str) -> Callable[[Tensor], None]:
         return lambda activation: cache.__setitem__(name, activation)
 
-    return last_logits(model, tokens, [(name, keep(name)) for name in names]), cache
+    return last_logits(model, tokens, [*edits, *((name, keep(name)) for name in names)]), cache
 
 
 class _Reached(Exception):

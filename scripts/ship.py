@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from mechicl import load
-from mechicl.analysis.accuracy import evaluate
+from mechicl.analysis.accuracy import measure_accuracy
 from mechicl.config import Config, flag_of
 from mechicl.data.pixels import first_ids
 from mechicl.evaluate import COLUMNS, table_row
@@ -62,7 +62,7 @@ def trimmed(images: StoredImages, config: Config) -> StoredImages:
 def card(name: str, config: Config) -> str:
     changed = {key: value for key, value in asdict(config).items() if value != getattr(Config, key)}
     flags = " ".join(f"{flag_of(key)} {value}" for key, value in changed.items())
-    rows = [COLUMNS, ["---"] * len(COLUMNS), *map(table_row, evaluate(load(name), _EPISODES, _SEED))]
+    rows = [COLUMNS, ["---"] * len(COLUMNS), *map(table_row, measure_accuracy(load(name), _EPISODES, _SEED))]
     return _CARD.format(
         name=name,
         command=f"python -m mechicl.train {flags} --out runs/{name}",

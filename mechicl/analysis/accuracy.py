@@ -33,7 +33,7 @@ def label_bands(layout: Layout) -> list[Ranks]:
     return sorted(bands | {layout.middle_ranks(), layout.rarest_ranks()})
 
 
-def evaluate(model: HookedModel, episodes: int, seed: int) -> list[Accuracy]:
+def measure_accuracy(model: HookedModel, episodes: int = 2000, seed: int = 0) -> list[Accuracy]:
     """The paper's four evaluations, with ICL by band of label rank."""
     layout = model.sampler.layout
     plan: list[tuple[str, Ranks | None]] = [("icl", band) for band in label_bands(layout)]

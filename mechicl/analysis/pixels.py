@@ -33,7 +33,7 @@ def attribute_pixels(
         rows = slice(start, start + _BATCH)
 
         def output(pixels: Tensor, rows: slice = rows) -> Tensor:
-            return metric[rows](model.last_logits(model.embed_images(pixels, labels[rows])))
+            return metric[rows](model.logits_from_stream(model.embed_images(pixels, labels[rows])))
 
         parts.append(integrate(output, images[rows], torch.ones_like(images[rows]), steps))
     values, errors = (torch.cat(part) for part in zip(*parts, strict=True))

@@ -40,7 +40,9 @@ def _figure_path(text: str) -> Path:
 def open_model(args: argparse.Namespace) -> "HookedModel":
     from mechicl.runs.loading import load
 
-    return load(args.checkpoint, step=args.step, device=args.device, data=getattr(args, "data", None))
+    model = load(args.checkpoint, step=args.step, device=args.device, data=getattr(args, "data", None))
+    args.device = model.cfg.device
+    return model
 
 
 def label_ranks(args: argparse.Namespace, model: "HookedModel") -> "Ranks":
@@ -56,7 +58,7 @@ def check_layer(args: argparse.Namespace, model: "HookedModel") -> None:
 
 def provenance(args: argparse.Namespace, *flags: str) -> dict[str, Any]:
     """The flags that a JSON result records."""
-    return {flag: getattr(args, flag) for flag in ("checkpoint", "step", "episodes", "seed", *flags)}
+    return {flag: getattr(args, flag) for flag in ("checkpoint", "step", "episodes", "seed", "device", *flags)}
 
 
 def interval(result: "Result", spec: str = "z.2f") -> str:

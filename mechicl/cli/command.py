@@ -12,7 +12,7 @@ from mechicl.config import MAX_SEED, check_range
 from mechicl.errors import MechiclError
 
 DEFAULT_CHECKPOINT = "omniglot-zipf"
-_MAX_EPISODES = 1_000_000
+_MAX_EPISODES = 100_000
 
 
 class Parser(argparse.ArgumentParser):

@@ -10,32 +10,44 @@ from torch import Tensor
 
 from mechicl.analysis.intervals import Bootstrap, Estimate
 from mechicl.analysis.scoring import score
-from mechicl.episodes.batch import Episodes
+from mechicl.episodes.batch import Episodes, interleave
 from mechicl.episodes.sampler import sample_episodes
 from mechicl.errors import MechiclError
 from mechicl.failure.subject import BATCH, Subject
 from mechicl.model.hooked import HookedModel
 from mechicl.progress import progress
-from probes.running import last_logits, record
+from probes.running import last_logits
 
 Logits = Float[Tensor, "n label"]
 Answerer = Callable[[Tensor], list[Tensor]]
 """From tokens to the logits under each setting of a repair."""
 
 IWL_BUDGET = 0.05
-_STRENGTHS = (2.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0, 32.0)
+_BLENDS = (0.25, 0.5, 0.75, 1.0)
 _GAINS = (1.5, 2.0, 3.0, 5.0)
+_BONUSES = (0.5, 1.0, 1.5, 2.0, 3.0, 5.0)
+
+DESCRIPTION = (
+    "Rerouting runs the model again with middle-rank labels standing in for the context's, and lifts each label "
+    "to its stand-in's logit, or a share of the way. The baselines: amplify multiplies the induction heads' output, "
+    "bonus adds a constant for each time that a label is in the context, and mask forbids all other labels."
+)
 
 
-def steered(subject: Subject, tokens: Int[Tensor, "n 17"], strengths: tuple[float, ...]) -> list[Logits]:
-    """Adds to each label's logit the induction heads' mean attention to it, times a strength.
+def rerouted(subject: Subject, tokens: Int[Tensor, "n 17"], blends: tuple[float, ...]) -> list[Logits]:
+    """If the failure is a copy that works for some labels only, then copying by way of those labels must mend it."""
+    context, pool = tokens[:, 1::2], subject.anchor.labels
+    stand_ins = pool.start + (context[:, :, None] == context[:, None]).int().argmax(dim=2) % len(pool)
+    logits = subject.model.query_logits(tokens)
+    lent = subject.model.query_logits(interleave(tokens[:, ::2], stand_ins)).gather(1, stand_ins)
+    own = logits.gather(1, context)
+    return [logits.scatter(1, context, own + blend * (lent - own).clamp(min=0)) for blend in blends]
 
-    The heads find the right label whatever its rank, and this is a copy that works as well for all ranks.
-    """
-    names = {f"blocks.{layer}.attn.hook_pattern": heads for layer, heads in subject.induction.items()}
-    logits, cache = record(subject.model, tokens, names)
-    attention = torch.cat([cache[name][:, heads, -1, 1::2] for name, heads in names.items()], dim=1).mean(dim=1)
-    return [logits.scatter_add(1, tokens[:, 1::2], strength * attention) for strength in strengths]
+
+def with_bonus(model: HookedModel, tokens: Int[Tensor, "n 17"], bonuses: tuple[float, ...]) -> list[Logits]:
+    """The baseline that favours the context's labels without any help from the model."""
+    logits, context = model.query_logits(tokens), tokens[:, 1::2]
+    return [logits.scatter_add(1, context, logits.new_full(context.shape, bonus)) for bonus in bonuses]
 
 
 def amplified(subject: Subject, tokens: Int[Tensor, "n 17"], gains: tuple[float, ...]) -> list[Logits]:
@@ -70,11 +82,14 @@ class Point:
 
 @dataclass(frozen=True)
 class Repairs:
-    """``chosen`` is the steering strength that the other seed's episodes picked, measured like the rest."""
+    """``two_choice`` is the unrepaired model's, averaged over the bands."""
 
     points: list[Point]
-    chosen: Point
     two_choice: float
+
+    @property
+    def rerouted(self) -> Point:
+        return next(point for point in self.points if (point.repair, point.setting) == ("reroute", 1))
 
     @property
     def unrepaired(self) -> Point:
@@ -93,9 +108,9 @@ class Repairs:
 def measure_repairs(
     model: HookedModel, episodes: int = 512, seed: int = 0, retrained: Mapping[str, HookedModel] | None = None
 ) -> Repairs:
-    """Full-output ICL against IWL for steering, amplifying, masking, and any models retrained on the same classes.
+    """Full-output ICL against IWL for rerouting, for three baselines, and for models retrained on the same task.
 
-    Heads and the steering strength come from the episodes of ``seed``, and every figure from those of ``seed + 1``.
+    Heads are found on the episodes of ``seed``, and every figure comes from those of ``seed + 1``.
     """
     subject, retrained = Subject(model, seed), retrained or {}
     if not subject.induction_heads:
@@ -103,27 +118,26 @@ def measure_repairs(
             f"{model.cfg.model_name} has no induction heads, so nothing to repair: use a checkpoint with ICL."
         )
     for name, other in retrained.items():
-        if other.sampler.layout != subject.layout:
+        if _task(other) != _task(model):
             raise MechiclError(
-                f"{name} has other classes or labels than {model.cfg.model_name}: train it with the same."
+                f"{name} cannot be compared with {model.cfg.model_name}: give a run with the same --data, --classes, "
+                "--heldout-characters, --labels-per-class, --alpha and --p-bursty."
             )
-    measure, steer = partial(_measure, n=episodes, seed=seed + 1), partial(steered, subject, strengths=_STRENGTHS)
+    measure = partial(_measure, n=episodes, seed=seed + 1)
     with progress("Measuring the repairs", None):
-        calibration = _measure(
-            subject, "", (0.0, *_STRENGTHS), partial(steered, subject, strengths=(0.0, *_STRENGTHS)), episodes, seed
-        )
         points = measure(subject, "none", (None,), partial(_plain, model))
-        points += measure(subject, "steer", _STRENGTHS, steer)
+        points += measure(subject, "reroute", _BLENDS, partial(rerouted, subject, blends=_BLENDS))
         points += measure(subject, "amplify", _GAINS, partial(amplified, subject, gains=_GAINS))
-        points += measure(subject, "mask", (None,), partial(masked, model))
-        two_choice = points[-1].icl.value
+        points += measure(subject, "bonus", _BONUSES, partial(with_bonus, model, bonuses=_BONUSES))
+        [mask] = measure(subject, "mask", (None,), partial(masked, model))
         for name, other in retrained.items():
             points += measure(Subject(other, seed), "retrain", (name,), partial(_plain, other))
-    # Half the budget, which leaves the other half for the difference between the two sets of episodes.
-    affordable = [
-        index for index, point in enumerate(calibration) if point.iwl.value >= calibration[0].iwl.value - IWL_BUDGET / 2
-    ]
-    return Repairs(points, points[max(affordable, key=lambda index: calibration[index].icl.value)], two_choice)
+    # Masking an ICL episode is two-choice scoring.
+    return Repairs([*points, mask], mask.icl.value)
+
+
+def _task(model: HookedModel) -> tuple[object, ...]:
+    return model.data_fingerprint, model.sampler.layout, model.config.alpha, model.config.p_bursty
 
 
 def _plain(model: HookedModel, tokens: Int[Tensor, "n 17"]) -> list[Logits]:

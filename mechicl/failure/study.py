@@ -9,7 +9,7 @@ from torch import Tensor
 from mechicl.analysis.intervals import Bootstrap, Estimate
 from mechicl.analysis.scoring import score
 from mechicl.episodes.batch import Episodes
-from mechicl.failure.interventions import TESTS, Trial
+from mechicl.failure.interventions import HYPOTHESES, Trial
 from mechicl.failure.subject import BATCH, Band, Subject
 from mechicl.failure.winners import likeness, votes, with_own_images
 from mechicl.model.hooked import HookedModel
@@ -37,8 +37,8 @@ class Winners:
 
     episodes: int
     ranks: list[int]
-    image_likeness: Estimate
-    label_likeness: Estimate
+    likeness: dict[str, Estimate]
+    shuffled_likeness: dict[str, Estimate]
     margin: dict[str, Estimate]
 
 
@@ -114,17 +114,18 @@ def study_band(subject: Subject, band: Band, n: int) -> Finding:
     winners, effects = None, {}
     if lost.any():
         ranks = seen["rank"][lost > 0].cpu().quantile(torch.tensor([0.25, 0.5, 0.75])).round().int().tolist()
-        alike = means("like/", lost)
-        winners = Winners(int(lost.sum()), ranks, alike["image"], alike["label"], means("margin/", lost))
+        winners = Winners(
+            int(lost.sum()), ranks, means("like/", lost), means("shuffled/", lost), means("margin/", lost)
+        )
     if fails(two_choice, gap):
         anchor, twin = subject.episodes(subject.anchor, n, seed), subject.episodes(band, n, seed, "twin")
         strangers = batch.tokens[:, -1].roll(1)
         trials = (Trial(subject, batch[rows], anchor[rows], twin[rows], strangers[rows]) for rows in slices)
         right = _gathered([_intervene(trial) for trial in trials])
-        for test in TESTS:
-            treated, control = right[test.explanation], right[f"{test.explanation}/control"]
+        for test in HYPOTHESES:
+            treated, control = right[test.name], right[f"{test.name}/control"]
             rises = treated - seen["full"], control - seen["full"], treated - control
-            effects[test.explanation] = Effect(*(resampled.ratio(rise, shortfall) for rise in rises))
+            effects[test.name] = Effect(*(resampled.ratio(rise, shortfall) for rise in rises))
     return Finding(
         band.name,
         two_choice,
@@ -146,6 +147,7 @@ def _observe(subject: Subject, episodes: Episodes) -> dict[str, Tensor]:
         "own": votes(subject, with_own_images(subject, episodes), right),
         "margin": votes(subject, episodes.tokens, torch.cat([top[:, None], right], dim=1)),
         "like": likeness(subject, episodes, top),
+        "shuffled": likeness(subject, episodes, top.index_put((scores.outside,), top[scores.outside].roll(1))),
     }
     nested = {f"{group}/{key}": value for group, values in groups.items() for key, value in values.items()}
     return vars(scores) | {"lost": scores.outside & (top < trained), "rank": trained - top} | nested
@@ -153,7 +155,7 @@ def _observe(subject: Subject, episodes: Episodes) -> dict[str, Tensor]:
 
 def _intervene(trial: Trial) -> dict[str, Tensor]:
     return {
-        test.explanation + suffix: score(test.run(trial, control), trial.episodes).full
-        for test in TESTS
+        test.name + suffix: score(test.run(trial, control), trial.episodes).full
+        for test in HYPOTHESES
         for suffix, control in (("", False), ("/control", True))
     }

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mechicl.failure.interventions import TESTS
+from mechicl.failure.interventions import HYPOTHESES
 from mechicl.failure.study import Explanation
 from mechicl.failure.winners import VOTERS
 
@@ -37,16 +37,16 @@ def explanation_tables(explanation: Explanation) -> list[Table]:
             ],
         ),
         Table(
-            "The outside labels that win. Likeness is a percentile among trained classes and labels, so chance is 0.5: "
-            "of the winner's class to the query image, and of its output weights to the right label's.",
+            "The outside labels that win. Likeness is a percentile among trained classes and labels: of the winner's "
+            "class to the query image, and of its output weights to the right label's. After the slash is the same "
+            "with the winners shuffled among the episodes.",
             ["label ranks", "episodes", "winner's rank (quartiles)", "image likeness", "label likeness"],
             [
                 [
                     band,
                     str(won.episodes),
                     " / ".join(f"{rank:,}" for rank in won.ranks),
-                    f"{won.image_likeness}",
-                    f"{won.label_likeness}",
+                    *(f"{won.likeness[kind]} / {won.shuffled_likeness[kind].value:.2f}" for kind in ("image", "label")),
                 ]
                 for band, won in lost
             ],
@@ -64,9 +64,9 @@ def explanation_tables(explanation: Explanation) -> list[Table]:
             "It can pass 1, as an intervention may also put the two labels in the right order.",
             ["explanation", *(each.band for each in failing)],
             [
-                [test.explanation, *(f"{effect.removed} / {effect.control.value:z.2f}" for effect in effects)]
-                for test in TESTS
-                if (effects := [each.effects[test.explanation] for each in failing])
+                [test.name, *(f"{effect.removed} / {effect.control.value:z.2f}" for effect in effects)]
+                for test in HYPOTHESES
+                if (effects := [each.effects[test.name] for each in failing])
             ],
         ),
     ]
@@ -74,4 +74,4 @@ def explanation_tables(explanation: Explanation) -> list[Table]:
 
 
 def methods() -> list[str]:
-    return [f"{test.explanation.capitalize()}: {test.intervention}. Control: {test.control}." for test in TESTS]
+    return [f"{test.name.capitalize()}: {test.intervention}. Control: {test.control}." for test in HYPOTHESES]

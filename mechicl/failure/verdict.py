@@ -7,11 +7,10 @@ _LEAST_SHARE = 0.2
 
 
 def causes(finding: Finding) -> list[str]:
-    """The explanations, strongest first, that remove a fifth of the gap or more, and clearly beat their control."""
+    """The explanations, strongest first, that remove a fifth of the gap or more, clear of zero and of the control."""
     effects = {name: effect for name, effect in finding.effects.items() if name != TOGETHER}
-    supported = [
-        name for name, effect in effects.items() if effect.removed.value >= _LEAST_SHARE and effect.net.low > 0
-    ]
+    clear = [name for name, effect in effects.items() if min(effect.removed.low, effect.net.low) > 0]
+    supported = [name for name in clear if effects[name].removed.value >= _LEAST_SHARE]
     return sorted(supported, key=lambda name: -effects[name].removed.value)
 
 
@@ -24,11 +23,10 @@ def verdict(explanation: Explanation) -> list[str]:
             f"This model shows no in-context learning (two-choice accuracy {best:.2f} at best), "
             "so there is no selection failure to explain."
         ]
-    if not any(finding.effects for finding in findings):
-        trained = [finding.gap.value for finding in findings if has_icl(finding.two_choice)]
+    widest = max(finding.gap.value for finding in findings if has_icl(finding.two_choice))
+    if widest < LEAST_GAP:
         return [
-            f"This model shows no selection failure: wherever it has ICL, the gap between the two scorings is "
-            f"{max(trained):.2f} at most, and a failure needs {LEAST_GAP} with an interval above zero."
+            f"This model shows no selection failure: wherever it has ICL, its two scorings differ by {widest:.2f} at most."
         ]
     lines = [f"Labels {_named(finding)}: {_judge(finding)}" for finding in findings]
     if not explanation.induction_heads:
@@ -49,7 +47,8 @@ def _judge(finding: Finding) -> str:
     if not has_icl(finding.two_choice):
         return f"no in-context answer to select (two-choice {finding.two_choice.value:.2f})."
     if not finding.effects:
-        return f"no failure (a gap of {finding.gap.value:.2f})."
+        reading = "no failure" if finding.gap.value < LEAST_GAP else "too few episodes to tell"
+        return f"{reading} (a gap of {finding.gap.value:.2f})."
     shares = ", ".join(f"{name} {finding.effects[name].removed.value:.0%}" for name in causes(finding))
     found = (
         f"Share removed by undoing each supported cause: {shares}."

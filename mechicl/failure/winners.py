@@ -43,7 +43,7 @@ def with_own_images(subject: Subject, episodes: Episodes) -> Int[Tensor, "n 17"]
 
 def likeness(subject: Subject, episodes: Episodes, winners: Int[Tensor, " n"]) -> dict[str, Float[Tensor, " n"]]:
     """The share of trained classes that look less like the query than the winner's does, and of trained labels whose
-    output weights are less like the right label's. Chance is 0.5 for both."""
+    output weights are less like the right label's."""
     model, layout = subject.model, subject.layout
     winners = winners.clamp(max=layout.trained_labels - 1)[:, None]
     images = subject.resemblance(model.token_vectors(episodes.tokens[:, -1]))

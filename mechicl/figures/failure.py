@@ -8,7 +8,7 @@ from mechicl.analysis.intervals import Estimate
 from mechicl.failure.repairs import IWL_BUDGET, Repairs
 from mechicl.failure.study import Explanation
 
-_REPAIR_STYLES = {"none": "ko", "steer": "C0.-", "amplify": "C1.-", "mask": "C7s", "retrain": "C2D"}
+_REPAIR_STYLES = {"none": "ko", "reroute": "C0o-", "amplify": "C1.-", "bonus": "C4.-", "mask": "C7s", "retrain": "C2D"}
 
 
 def plot_explanation(explanation: Explanation, stacked: bool = False) -> Figure:

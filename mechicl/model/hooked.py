@@ -27,7 +27,7 @@ class HookedModel(LensSurface):
 
     def __init__(self, weights: Weights, config: Config, name: str = "mechicl") -> None:
         super().__init__()
-        self.config = config
+        self.config, self.data_fingerprint = config, ""
         self.cfg = ModelConfig(n_layers=config.layers, d_vocab=len(weights["embed.W_E"]), model_name=name)
         self.encoder = Encoder(config.image_size, config.invert, Generator())
         self.embed, self.hook_embed = Embed(self.cfg), HookPoint()
@@ -53,9 +53,11 @@ class HookedModel(LensSurface):
     def has_pixels(self) -> bool:
         return self._bank is not None
 
-    def attach_images(self, sampler: Sampler, embeddings: Tensor | None, bank: PixelBank | None) -> None:
+    def attach_images(
+        self, sampler: Sampler, embeddings: Tensor | None, bank: PixelBank | None, fingerprint: str = ""
+    ) -> None:
         """Gives the model its data set. Images without stored embeddings are encoded when first used."""
-        self._sampler, self._bank = sampler, bank
+        self._sampler, self._bank, self.data_fingerprint = sampler, bank, fingerprint
         if embeddings is None:
             self.embed.reserve(int(sampler.counts.sum()))
         else:
@@ -94,9 +96,9 @@ class HookedModel(LensSurface):
 
     def query_logits(self, tokens: Int[Tensor, "n pos"]) -> Float[Tensor, "n label"]:
         """``model(tokens)[:, -1]``, without computing the logits of the other positions."""
-        return self.last_logits(self(tokens, stop_at_layer=0))
+        return self.logits_from_stream(self(tokens, stop_at_layer=0))
 
-    def last_logits(self, stream: Float[Tensor, "n pos d_model"]) -> Float[Tensor, "n label"]:
+    def logits_from_stream(self, stream: Float[Tensor, "n pos d_model"]) -> Float[Tensor, "n label"]:
         """The same, from the stream that enters the first block."""
         return self.unembed(self.ln_final(self(stream, start_at_layer=0, stop_at_layer=self.cfg.n_layers))[:, -1])
 

@@ -1,5 +1,6 @@
 """The properties and methods of HookedTransformer that TransformerLens's tools and its users call."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from operator import attrgetter
@@ -80,6 +81,17 @@ class LensSurface(HookedRootModule, ABC):
             self._require_live(name)
         return super().run_with_hooks(*args, **kwargs)
 
+    def hooks(self, fwd_hooks: Any = (), *args: Any, **kwargs: Any) -> Any:
+        """Warns where the others refuse, as TransformerLens's tools may attach a hook to every name."""
+        for name, _ in fwd_hooks:
+            if message := self._dormancy(name):
+                warnings.warn(message, stacklevel=2)
+        return super().hooks(fwd_hooks, *args, **kwargs)
+
+    def get_caching_hooks(self, *args: Any, **kwargs: Any) -> Any:
+        cache, forward, backward = super().get_caching_hooks(*args, **kwargs)
+        return cache, [(name, hook) for name, hook in forward if not self._dormancy(name)], backward
+
     def add_hook(self, name: Any, *args: Any, **kwargs: Any) -> None:
         self._require_live(name)
         super().add_hook(name, *args, **kwargs)
@@ -133,10 +145,14 @@ class LensSurface(HookedRootModule, ABC):
             )
         return tokens.to(self.W_U.device, torch.long)
 
-    def _require_live(self, name: object) -> None:
+    def _dormancy(self, name: object) -> str | None:
         flag = _HOOK_FLAGS.get(name.rpartition(".")[2]) if isinstance(name, str) else None
-        if flag and not getattr(self.cfg, flag):
-            raise MechiclError(f"A hook on {name} would never run: call model.set_{flag}(True) first.")
+        dormant = flag and not getattr(self.cfg, flag)
+        return f"A hook on {name} would never run: call model.set_{flag}(True) first." if dormant else None
+
+    def _require_live(self, name: object) -> None:
+        if message := self._dormancy(name):
+            raise MechiclError(message)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every move and cast comes through here, so ``cfg`` follows them all."""

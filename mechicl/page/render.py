@@ -6,11 +6,11 @@ from contextlib import suppress
 import jinja2
 from matplotlib.figure import Figure
 
-from mechicl.analysis.accuracy import evaluate
+from mechicl.analysis.accuracy import measure_accuracy
 from mechicl.analysis.circuits import study_circuit
 from mechicl.episodes.kinds import COUNTERFACTUALS
 from mechicl.evaluate import COLUMNS, table_row
-from mechicl.failure.repairs import measure_repairs
+from mechicl.failure.repairs import DESCRIPTION, measure_repairs
 from mechicl.failure.study import explain_failure, has_icl
 from mechicl.failure.subject import Subject
 from mechicl.failure.tables import Table, explanation_tables, methods
@@ -31,7 +31,7 @@ def _png(figure: Figure) -> str:
 
 
 def render(model: HookedModel, episodes: int, seed: int) -> str:
-    rows = [table_row(row) for row in evaluate(model, episodes, seed + 1)]
+    rows = [table_row(row) for row in measure_accuracy(model, episodes, seed + 1)]
     explanation = explain_failure(model, episodes, seed)
     failing = any(finding.effects for finding in explanation.findings)
     circuits, circuit_episodes = [], min(episodes, _MOST_CIRCUIT_EPISODES)
@@ -58,6 +58,7 @@ def render(model: HookedModel, episodes: int, seed: int) -> str:
         methods=methods(),
         circuits=circuits,
         repairs=repairs,
+        repair_description=DESCRIPTION,
         repair_figure=repairs and _png(plot_repairs(repairs)),
         viewer=viewer_data(Subject(model, seed)),
     )

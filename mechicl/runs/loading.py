@@ -52,7 +52,9 @@ def load(
                 f"{data} is not the data that {name} was trained on, which was {config.data}: give that."
             )
         images = replace(images, characters=characters)
-    model.attach_images(Sampler(layout, images.counts, config), images.embeddings, images.bank(config))
+    model.attach_images(
+        Sampler(layout, images.counts, config), images.embeddings, images.bank(config), images.fingerprint
+    )
     return model.to(target)
 
 

@@ -2,14 +2,14 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from mechicl.errors import MechiclError
 
 
 class Stopped(MechiclError):
-    """Training saved its state and stopped, because of a signal."""
+    """Training stopped because of a signal, and can be resumed."""
 
     def __init__(self, message: str, number: int) -> None:
         super().__init__(message)
@@ -17,14 +17,13 @@ class Stopped(MechiclError):
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that receives the signals' numbers, in place of their usual effect."""
-    received: list[int] = []
+def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Calls ``handle`` with the signal's number, in place of its usual effect."""
     # Python delivers signals to the main thread alone.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, lambda number, frame: received.append(number)) for number in numbers}
+    previous = {number: signal.signal(number, lambda number, frame: handle(number)) for number in numbers}
     try:
-        yield received
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -1,6 +1,5 @@
 """Training into a run folder, from its start or from its last saved state."""
 
-import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
 from mechicl.runs.folder import RunFolder, shipped_names
 from mechicl.runs.images import StoredImages
-from mechicl.training.interrupts import Stopped, deferred_signals
+from mechicl.training.interrupts import Stopped, on_signals
 from mechicl.training.logs import describe, require_tensorboard, save_curves, tensorboard_log
 from mechicl.training.options import Options
 from mechicl.training.prepare import Ingredients
@@ -30,7 +29,7 @@ def start(config: Config, out: Path, options: Options) -> RunFolder:
     with folder.locked():
         folder.require_unused()
         folder.write_config(_anchored(config))
-        ingredients.prepare(device).save(folder.images_file)
+        _prepare(folder, ingredients, device, options)
         del ingredients
         _Run(folder, config, device, options).finish()
     return folder
@@ -46,10 +45,18 @@ def resume(path: Path, options: Options) -> RunFolder:
         raise MechiclError(f"{folder.state_file} is missing, so this run cannot continue: train into a new --out.")
     device = _checked_device(config, options)
     with folder.locked():
-        if not folder.images_file.exists():
-            Ingredients(config).prepare(device).save(folder.images_file)
+        if not folder.images_file.exists() and not folder.state_file.exists():
+            _prepare(folder, Ingredients(config), device, options)
         _Run(folder, config, device, options).finish()
     return folder
+
+
+def _prepare(folder: RunFolder, ingredients: Ingredients, device: torch.device, options: Options) -> None:
+    def stop(number: int) -> None:
+        raise Stopped(f"Stopped before the first step. To start again: {options.resume_command(folder.path)}", number)
+
+    with on_signals(stop):
+        ingredients.prepare(device).save(folder.images_file)
 
 
 def _checked_device(config: Config, options: Options) -> torch.device:
@@ -79,13 +86,14 @@ class _Run:
         self.began, self.saved = time.monotonic() - spent, self.trainer.step
         kept = min(config.snapshots, config.steps)
         self.snapshots = {config.steps * index // kept for index in range(kept + 1)} if kept else set()
-        self.resume_command = f"python -m mechicl.train --resume {shlex.quote(str(folder.path))}"
+        self.resume_command = options.resume_command(folder.path)
 
     def finish(self) -> None:
         trainer, config = self.trainer, self.config
+        signals: list[int] = []
         board = self.folder.path / "tensorboard" if self.options.tensorboard else None
         with (
-            deferred_signals() as signals,
+            on_signals(signals.append),
             tensorboard_log(board, trainer.step) as log,
             progress(f"Training on {trainer.device} from step {trainer.step}", config.steps, trainer.step) as advance,
         ):

@@ -37,6 +37,10 @@ class Step:
     def __call__(self, images: Float[Tensor, "n 9 ..."], labels: Int[Tensor, "n 9"], rate: float) -> None:
         self.rates[0].fill_(rate)
         self.rates[1].fill_(rate * self.network.config.label_rate_scale)
+        if self.graphed:
+            # A graph reads fixed addresses. Compiling and warming up on them too leaves nothing new for the capture.
+            self._inputs = self._inputs or (images.clone(), labels.clone())
+            images, labels = self._inputs[0].copy_(images), self._inputs[1].copy_(labels)
         if self._wants_compiling:
             self._compile(images, labels)
         if self.graphed:
@@ -76,12 +80,10 @@ class Step:
                 torch.cuda.current_stream().wait_stream(side)
                 return
             if self._graph is None:
-                self._graph, self._inputs = torch.cuda.CUDAGraph(), (images.clone(), labels.clone())
+                self._graph = torch.cuda.CUDAGraph()
                 self.optimizer.zero_grad()
                 with torch.cuda.graph(self._graph):
-                    self._update(*self._inputs)
-            self._inputs[0].copy_(images)
-            self._inputs[1].copy_(labels)
+                    self._update(images, labels)
             self._graph.replay()
 
     def flush_moments(self) -> None:

@@ -1,6 +1,8 @@
 """A model in training: its weights, its optimiser, and where it is in its stream of episodes."""
 
 import math
+import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from mechicl.episodes.batch import Episodes
 from mechicl.episodes.sampler import Sampler
 from mechicl.errors import MechiclError
 from mechicl.model.shape import prefixed, under
+from mechicl.progress import say
 from mechicl.runs.images import StoredImages
 from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.seeds import stream
@@ -76,15 +79,21 @@ class Trainer:
     def save_state(self, path: Path, seconds: float) -> None:
         tensors = prefixed("network.", self.network.state_dict()) | prefixed("adam.", self.update.state())
         notes = {"step": self.step, "rows": self.rows, "seconds": seconds, "threads": torch.get_num_threads()}
-        write_tensors(path, tensors, notes)
+        write_tensors(path, tensors, notes | {"config": asdict(self.config)})
 
     def restore(self, path: Path) -> float:
         """Returns the seconds spent so far."""
         tensors, notes = read_tensors(path)
+        if edited := [name for name, value in notes["config"].items() if getattr(self.config, name) != value]:
+            raise MechiclError(
+                f"The config.json beside {path} was edited: set {edited[0]} back to {notes['config'][edited[0]]!r}, "
+                "or train into a new --out."
+            )
         self.network.load_state_dict(under("network.", tensors))
         self.update.restore(under("adam.", tensors))
         self.step, self.rows = notes["step"], notes["rows"]
-        if self.device.type == "cpu":
-            # Sums are split among the threads, so their number decides the last bits.
+        # Sums are split among the threads, so their number decides the last bits.
+        if self.device.type == "cpu" and torch.get_num_threads() != notes["threads"] <= (os.cpu_count() or 1):
+            say(f"Using {notes['threads']} threads, as the run did, so that its result stays the same.")
             torch.set_num_threads(notes["threads"])
         return float(notes["seconds"])

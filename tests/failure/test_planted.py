@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import mechicl
-from mechicl.failure.interventions import TESTS, Trial
-from mechicl.failure.repairs import steered
+from mechicl.failure.interventions import HYPOTHESES, Trial
+from mechicl.failure.repairs import rerouted
 from mechicl.failure.study import study_band
 from mechicl.failure.subject import Subject
 from mechicl.failure.verdict import causes
@@ -84,7 +84,7 @@ def test_no_intervention_or_repair_knows_the_answer(model):
         for batch in batches
     ]
     honest, other = (Trial(subject, *each, batches[0].tokens[:, 0]) for each in (batches, misled))
-    for test in TESTS:
+    for test in HYPOTHESES:
         assert_close(test.run(honest, False), test.run(other, False), atol=2e-3, rtol=0)
         assert not test.run(honest, False).allclose(honest.logits, atol=0.01)
-    assert steered(subject, batches[0].tokens, (8.0,))[0].isfinite().all(), "and steering masks nothing"
+    assert (rerouted(subject, batches[0].tokens, (1.0,))[0] >= honest.logits - 1e-4).all(), "rerouting masks nothing"

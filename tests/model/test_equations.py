@@ -119,6 +119,13 @@ def test_the_model_is_causal(model, unrelated):
     assert_close(model.query_logits(tokens), model(tokens)[:, -1])
 
 
+def test_a_hook_that_would_never_run_is_not_silent(model, unrelated, recwarn):
+    model.run_with_cache(unrelated[0])
+    assert not recwarn
+    with pytest.warns(UserWarning, match="set_use_hook_mlp_in"), model.hooks([("blocks.0.hook_mlp_in", print)]):
+        model(unrelated[0])
+
+
 def test_bad_input_is_refused(model, unrelated):
     images, labels, tokens = torch.ones(1, 9, 28, 28), torch.zeros(1, 9, dtype=torch.long), unrelated[0]
     for call, message in [

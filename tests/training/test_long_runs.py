@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -123,6 +124,23 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(tmp_path, monkeypat
         start(SMOKE, tmp_path / "run", CPU)
     assert all(p.isfinite().all() for p in mechicl.load(tmp_path / "run").parameters())
     assert RunFolder(tmp_path / "run").snapshot_steps() == [0]
+
+
+def test_a_run_refuses_to_resume_on_other_settings_or_images(smoke_run, tmp_path):
+    folder = RunFolder(shutil.copytree(smoke_run, tmp_path / "run"))
+    folder.write_config(SMOKE.override({"alpha": 0.5}))
+    with pytest.raises(MechiclError, match=r"set alpha back to 1\.0"):
+        resume(folder.path, CPU)
+    folder.images_file.unlink()
+    with pytest.raises(MechiclError, match=r"images\.safetensors is missing"):
+        resume(folder.path, CPU)
+
+
+def test_a_signal_during_pre_training_says_how_to_go_on(tmp_path, monkeypatch, smoke_run):
+    with monkeypatch.context() as patch, pytest.raises(MechiclError, match=r"run --device cpu --save-every 7$"):
+        patch.setattr("mechicl.training.prepare.pretrain", lambda *args: signal.raise_signal(signal.SIGTERM))
+        start(SMOKE, tmp_path / "run", CPU)
+    assert_close(outcome(resume(tmp_path / "run", CPU).path), outcome(smoke_run), **EXACT)
 
 
 def test_snapshots_open_without_unpickling(smoke_run, monkeypatch):
