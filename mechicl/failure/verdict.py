@@ -26,7 +26,7 @@ def verdict(explanation: Explanation) -> list[str]:
     widest = max(finding.gap.value for finding in findings if has_icl(finding.two_choice))
     if widest < LEAST_GAP:
         return [
-            f"This model shows no selection failure: wherever it has ICL, its two scorings differ by {widest:.2f} at most."
+            f"This model shows no selection failure: where it has ICL, the scorings differ by {widest:.2f} at most."
         ]
     lines = [f"Labels {_named(finding)}: {_judge(finding)}" for finding in findings]
     if not explanation.induction_heads:
