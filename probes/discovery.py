@@ -1,6 +1,5 @@
 """Searching for a small set of edges that does the model's work."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import final
 
@@ -15,6 +14,8 @@ from probes.graph import Edges, Graph
 from probes.result import Result
 
 _CURVE_POINTS = 14
+_FIRST_SIZE = 16
+_FIRST_SHARE, _LAST_SHARE = 0.25, 0.02
 
 
 @final
@@ -49,8 +50,9 @@ def find_circuit(
 ) -> Circuit:
     """The smallest circuit found whose faithfulness has a 95% interval above ``keep`` on these episodes.
 
-    Edges are ranked by :func:`attribute_edges`, and bisection finds how many are needed. Up to ``trials`` further runs
-    then try to drop blocks of them, weakest first. Measure the result on other episodes, with :func:`evaluate_circuit`.
+    It starts from more than enough of the strongest edges by :func:`attribute_edges`. Then, up to ``trials`` times,
+    it drops those that the circuit relies on least, and keeps the change if real patching allows. Edges that work
+    against the answer go first. Measure the result on other episodes, with :func:`evaluate_circuit`.
     """
     if not 0 < keep < 1:
         raise ProbeError(f"keep={keep} is out of range: give a share between 0 and 1.")
@@ -64,21 +66,24 @@ def find_circuit(
         result = patcher({"trial": mask})
         return bool((result.low if result.episodes > 1 else result.values) >= keep)
 
-    too_few, enough = 0, whole.size
-    while enough - too_few > max(1, enough // 50):
-        middle = max(too_few + 1, round((max(too_few, 1) * enough) ** 0.5))
-        too_few, enough = (too_few, middle) if suffices(whole.strongest(middle)) else (middle, enough)
-    return replace(whole, mask=_pruned(_connected(graph, whole.strongest(enough)), whole, suffices, trials))
-
-
-def _pruned(mask: Edges, whole: Circuit, suffices: Callable[[Edges], bool], trials: int) -> Edges:
-    weakest_first = whole.scores.values.flatten().nan_to_num(0).argsort(stable=True)
-    candidates = weakest_first[mask.flatten()[weakest_first]]
-    for block in candidates.tensor_split(min(trials, len(candidates))) if trials and len(candidates) else ():
-        smaller = _connected(whole.graph, mask.flatten().index_fill(0, block, False).view_as(mask))
-        if not smaller.equal(mask) and suffices(smaller):
-            mask = smaller
-    return mask
+    suffices(whole.mask)  # Refuses, before any search, if the two runs do not differ.
+    size = _FIRST_SIZE
+    while size < whole.size and not suffices(whole.strongest(size)):
+        size *= 2
+    mask, share = _connected(graph, whole.strongest(min(2 * size, whole.size))), _FIRST_SHARE
+    # Clean need not be the higher of the two, and the circuit must keep the gap whichever way it runs.
+    sign, reliance = (scores.baselines["clean"] - scores.baselines["corrupt"]).sign(), None
+    for _ in range(trials):
+        reliance = sign * patcher.reliance(mask) if reliance is None else reliance
+        dropped = max(1, int(share * mask.sum()))
+        smaller = _connected(graph, mask & ~_top((-reliance).masked_fill(~mask, -torch.inf), dropped))
+        if suffices(smaller):
+            mask, reliance = smaller, None
+        elif dropped == 1 or share < _LAST_SHARE:
+            break
+        else:
+            share /= 2
+    return replace(whole, mask=mask)
 
 
 def _connected(graph: Graph, mask: Edges) -> Edges:

@@ -168,7 +168,17 @@ class EdgePatcher:
                 gathered.add(values, engine.outcome(metric, corrupt_run), engine.outcome(metric, clean_run))
         return gathered.result(self.metric.quantity, {"circuit": list(circuits)})
 
-    def _run(self, embedding: Stream, corrupt: Trace, circuit: Edges) -> Float[Tensor, "episode d_model"]:
+    @torch.enable_grad()
+    def reliance(self, circuit: Edges) -> Float[Tensor, "source destination group"]:
+        """To first order, the logit difference that this circuit would lose with each of its edges."""
+        engine, weights = self.engine, circuit.to(self.engine.W_U.dtype).requires_grad_()
+        total = torch.zeros_like(weights)
+        for rows in self.parts:
+            end = self._run(engine.embed(self.clean[rows]), engine.trace(self.corrupt[rows], _KEEP), weights)
+            total += torch.autograd.grad(engine.measure(self.metric[rows], end[None]).sum(), weights)[0]
+        return total / len(self.clean)
+
+    def _run(self, embedding: Stream, corrupt: Trace, circuit: Tensor) -> Float[Tensor, "episode d_model"]:
         engine, (length, episodes, width) = self.engine, embedding.shape
         kept = torch.einsum("sdg,gp->pds", circuit.to(embedding), self.graph.groups.to(embedding)).contiguous()
         changes = embedding.new_empty(length, len(circuit), episodes, width)
@@ -178,9 +188,10 @@ class EdgePatcher:
         def read(stream: Stream) -> tuple[int, Float[Tensor, "position input episode d_model"]]:
             """Where the next reader's output goes, and its inputs: the corrupt stream plus the kept changes."""
             sources, destinations = next(readers)
-            summed = torch.baddbmm(
-                stream.flatten(1)[:, None], kept[:, destinations, sources], changes[:, sources].flatten(2)
-            )
+            earlier = changes[:, sources].flatten(2)
+            # Later layers write into `changes`, which a backward pass would object to.
+            earlier = earlier.clone() if kept.requires_grad else earlier
+            summed = torch.baddbmm(stream.flatten(1)[:, None], kept[:, destinations, sources], earlier)
             return sources.stop, summed.view(length, -1, episodes, width)
 
         for layer, (old, weights) in enumerate(zip(corrupt, engine.attention, strict=True)):
