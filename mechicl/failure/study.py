@@ -60,7 +60,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Explanation:
-    """``anchor`` names the band of middle rank, which the others are compared with."""
+    """``anchor`` names the band of middle rank, which the others are compared with. The last finding is for the
+    labels that training never showed."""
 
     induction_heads: list[str]
     anchor: str
@@ -81,11 +82,14 @@ def explain_failure(model: HookedModel, episodes: int = 512, seed: int = 0) -> E
 
     Heads are found on the episodes of ``seed``, and every figure comes from those of ``seed + 1``.
     """
-    subject, findings = Subject(model, seed), []
-    with progress("Testing the explanations", len(subject.bands) + 1) as advance:
-        for band in [*subject.bands, subject.unseen]:
+    subject = Subject(model, seed)
+    findings: list[Finding] = []
+    with progress("Testing the explanations", len(subject.bands)) as advance:
+        for band in subject.bands:
             findings.append(study_band(subject, band, episodes))
             advance(1)
+        # Training pushes down the labels that it never shows, so failing on those alone is nothing to explain.
+        findings.append(study_band(subject, subject.unseen, episodes, any(finding.effects for finding in findings)))
     return Explanation(subject.induction_heads, subject.anchor.name, findings)
 
 
@@ -97,7 +101,7 @@ def _gathered(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {key: torch.cat(values) for key, values in joined.items()}
 
 
-def study_band(subject: Subject, band: Band, n: int) -> Finding:
+def study_band(subject: Subject, band: Band, n: int, intervene: bool = True) -> Finding:
     seed, slices = subject.seed + 1, [slice(start, start + BATCH) for start in range(0, n, BATCH)]
     batch = subject.episodes(band, n, seed)
     seen, resampled = (
@@ -117,7 +121,7 @@ def study_band(subject: Subject, band: Band, n: int) -> Finding:
         winners = Winners(
             int(lost.sum()), ranks, means("like/", lost), means("shuffled/", lost), means("margin/", lost)
         )
-    if fails(two_choice, gap):
+    if intervene and fails(two_choice, gap):
         anchor, twin = subject.episodes(subject.anchor, n, seed), subject.episodes(band, n, seed, "twin")
         strangers = batch.tokens[:, -1].roll(1)
         trials = (Trial(subject, batch[rows], anchor[rows], twin[rows], strangers[rows]) for rows in slices)

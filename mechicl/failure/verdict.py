@@ -16,17 +16,19 @@ def causes(finding: Finding) -> list[str]:
 
 def verdict(explanation: Explanation) -> list[str]:
     """One statement for each band, or a single one for a model with nothing to explain."""
-    findings = explanation.findings
-    if not any(has_icl(finding.two_choice) for finding in findings):
-        best = max(finding.two_choice.value for finding in findings)
+    *trained, unseen = findings = explanation.findings
+    if not any(has_icl(finding.two_choice) for finding in trained):
+        best = max(finding.two_choice.value for finding in trained)
         return [
             f"This model shows no in-context learning (two-choice accuracy {best:.2f} at best), "
             "so there is no selection failure to explain."
         ]
-    widest = max(finding.gap.value for finding in findings if has_icl(finding.two_choice))
+    widest = max(finding.gap.value for finding in trained if has_icl(finding.two_choice))
     if widest < LEAST_GAP:
         return [
-            f"This model shows no selection failure: where it has ICL, the scorings differ by {widest:.2f} at most."
+            f"This model shows no selection failure: on trained labels its two scorings differ by {widest:.2f} at "
+            f"most. Labels that it never trained on get {unseen.two_choice.value:.2f} by two-choice and "
+            f"{unseen.full.value:.2f} by full output."
         ]
     lines = [f"Labels {_named(finding)}: {_judge(finding)}" for finding in findings]
     if not explanation.induction_heads:
@@ -47,7 +49,7 @@ def _judge(finding: Finding) -> str:
     if not has_icl(finding.two_choice):
         return f"no in-context answer to select (two-choice {finding.two_choice.value:.2f})."
     if not finding.effects:
-        reading = "no failure" if finding.gap.value < LEAST_GAP else "too few episodes to tell"
+        reading = "no failure" if finding.gap.value < LEAST_GAP else "not tested, for want of episodes"
         return f"{reading} (a gap of {finding.gap.value:.2f})."
     shares = ", ".join(f"{name} {finding.effects[name].removed.value:.0%}" for name in causes(finding))
     found = (

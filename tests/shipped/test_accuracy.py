@@ -45,7 +45,9 @@ def test_a_card_gives_the_figures_that_its_checkpoint_gives():
     row = accuracy(mechicl.load("omniglot-zipf-2l"), "icl", (12_701, 12_800), 2000, seed=0)
     card = (SHIPPED / "omniglot-zipf-2l" / "README.md").read_text(encoding="utf-8")
     [line] = [line for line in card.splitlines() if "12,701 to 12,800" in line]
-    assert [float(cell.split()[0]) for cell in line.split("|")[3:5]] == pytest.approx([row.two_choice.value, row.full.value], abs=0.01)
+    assert [float(cell.split()[0]) for cell in line.split("|")[3:5]] == pytest.approx(
+        [row.two_choice.value, row.full.value], abs=0.01
+    )
 
 
 def test_the_table_is_the_shipped_encoder_s_view_of_real_omniglot(omniglot):
@@ -53,6 +55,11 @@ def test_the_table_is_the_shipped_encoder_s_view_of_real_omniglot(omniglot):
     model = mechicl.load("omniglot-zipf-2l", data=omniglot)
     for kind in ("icl", "non_bursty"):
         images = mechicl.sample_episodes(model, kind, 20).tokens
-        assert_close(model.encoder(model.pixels(images).flatten(0, 1)), model.embed(images[:, ::2]).flatten(0, 1), atol=5e-3, rtol=2e-3)
+        assert_close(
+            model.encoder(model.pixels(images).flatten(0, 1)),
+            model.embed(images[:, ::2]).flatten(0, 1),
+            atol=5e-3,
+            rtol=2e-3,
+        )
     with pytest.raises(mechicl.MechiclError, match="not the data"):
         mechicl.load("omniglot-zipf-2l", data="glyphs")
