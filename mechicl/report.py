@@ -9,7 +9,7 @@ from mechicl.errors import MechiclError
 
 def main(argv: list[str]) -> None:
     parser = Parser("report", __doc__)
-    parser.add_analysis_flags(episodes=384)
+    parser.add_analysis_flags(episodes=512)
     parser.add_argument("--data", help="the checkpoint's data, to show the episodes as pictures")
     parser.add_argument("--out", type=Path, default="report.html", metavar="FILE", help="default: report.html")
     args = parser.parse_args(argv)

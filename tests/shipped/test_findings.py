@@ -13,7 +13,7 @@ from mechicl.failure.verdict import causes
 def findings(request):
     with torch.no_grad():
         subject = Subject(mechicl.load(request.param), seed=10)
-        return [study_band(subject, band, 256) for band in (subject.bands[0], subject.anchor, subject.bands[-1])]
+        return [study_band(subject, band, 512) for band in (subject.bands[0], subject.anchor, subject.bands[-1])]
 
 
 def removed(finding, name):

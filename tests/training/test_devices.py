@@ -59,13 +59,15 @@ def every_probe(model, pairs):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_step_stays_on_its_device_and_never_waits(recipe, monkeypatch):
-    # Fused Adam has a meta kernel, but does not list the device.
+    # Fused Adam has no meta kernel, so a stand-in collects what it would have been given.
+    given = []
+    monkeypatch.setattr(torch, "_fused_adam_", lambda *args, **kwargs: given.extend(tree_leaves((args, kwargs))))
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda parameter: None)
     training = trainer(recipe, "meta")
     with OneDevice():
         training.advance()
         training.advance()
-    assert all(p.grad.is_meta for p in training.network.parameters() if p.requires_grad)
+    assert {x.device.type for x in given if isinstance(x, torch.Tensor)} == {"meta"}
 
 
 def test_the_probes_stay_on_the_model_s_device_and_never_wait(model):
