@@ -27,6 +27,8 @@ _SITES = (
 )
 _MOST_ROWS = 17
 _BAR = 24
+# The least effect that fills a bar, so that a layer which does next to nothing looks so.
+_FULL_BAR = 0.1
 
 
 def _parser() -> Parser:
@@ -111,7 +113,7 @@ def _show(args: argparse.Namespace, result: "Result") -> None:
     shown = frame if len(frame) <= _MOST_ROWS else frame.loc[effect.abs().nlargest(_MOST_ROWS).index]
     if len(shown) < len(frame):
         print(f"\nThe {len(shown)} largest effects of {len(frame):,}; the figure and --json have them all.")
-    rows, largest = [], effect.abs().max() or 1
+    rows, largest = [], max(effect.abs().max(), _FULL_BAR)
     for index, row in shown.iterrows():
         bar = ("#" if effect[index] > 0 else "-") * round(_BAR * abs(effect[index]) / largest)
         numbers = [f"{row['value']:z.3f}", f"[{row['low']:z.3f}, {row['high']:z.3f}]", bar.ljust(_BAR)]
@@ -123,6 +125,8 @@ def _show(args: argparse.Namespace, result: "Result") -> None:
     if args.raw:
         reading = f"A value of {corrupt if denoise else clean:z.2f} means that nothing changes."
     analysis.print_text(f"Each row puts one {source} activation into the {base} run. {reading}")
+    if args.layer is not None and not args.raw and effect.abs().max() < _FULL_BAR / 4:
+        print(f"Nothing in layer {args.layer} carries much alone. Leave --layer out to see which layers do.")
     if args.counterfactual == "change-rank":
         analysis.print_text(
             "The metric reads the clean labels, which the counterfactual lacks, so whatever carries a label counts in "

@@ -56,6 +56,7 @@ def draw_heatmap(ax: Axes, result: Result, limit: float | None = None, colour_ba
     (row_name, rows), (column_name, columns) = result.axes.items()
     frame = pandas.DataFrame(result.values.cpu().numpy(), index=rows, columns=columns)
     limit = limit or _limit(result)
+    decimals = 3 if limit < 0.05 else 2 if limit < 10 else 1
     annotated = len(columns) <= 17 and len(rows) <= 24 and colour_bar
     seaborn.heatmap(
         frame,
@@ -63,8 +64,8 @@ def draw_heatmap(ax: Axes, result: Result, limit: float | None = None, colour_ba
         cmap="RdBu_r",
         vmin=-limit,
         vmax=limit,
-        annot=frame.round(2) + 0.0 if annotated else False,
-        fmt=".2f",
+        annot=frame.round(decimals) + 0.0 if annotated else False,
+        fmt=f".{decimals}f",
         annot_kws={"size": 8},
         cbar=colour_bar,
         # Automatic ticks are measured by drawing the whole figure, which takes longer than the rest.

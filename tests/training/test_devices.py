@@ -59,11 +59,11 @@ def every_probe(model, pairs):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_step_stays_on_its_device_and_never_waits(recipe, monkeypatch):
+    training = trainer(recipe, "meta")
     # Fused Adam has no meta kernel, so a stand-in collects what it would have been given.
     given = []
     monkeypatch.setattr(torch, "_fused_adam_", lambda *args, **kwargs: given.extend(tree_leaves((args, kwargs))))
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda parameter: None)
-    training = trainer(recipe, "meta")
     with OneDevice():
         training.advance()
         training.advance()
