@@ -14,7 +14,7 @@ result() {
   python -m json.tool --compact <<<"$json" >"docs/results/$1.json"
 }
 
-python -m mechicl.attention --ablate --episodes 256 --out docs/figures/attention.png
+[ -e docs/figures/attention.png ] || python -m mechicl.attention --ablate --episodes 256 --out docs/figures/attention.png
 result explain-12l explain --out docs/figures/failure.png
 result explain-2l explain --checkpoint omniglot-zipf-2l
 result explain-uniform explain --checkpoint omniglot-uniform
