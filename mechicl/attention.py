@@ -46,7 +46,7 @@ def _show_patterns(survey: "HeadSurvey") -> None:
     for pattern, heads in survey.roles.items():
         print(f"\n{pattern.capitalize()} attention, {PATTERNS[pattern]}.")
         listed = f"; here are the first {_MOST_ROWS}" if len(heads) > _MOST_ROWS else ""
-        print(f"Heads that score {ROLE_THRESHOLD} or more: {len(heads) or 'none'}{listed}.")
+        print(f"Heads that scored {ROLE_THRESHOLD} or more in the search: {len(heads) or 'none'}{listed}.")
         columns, rows = ["head", "attention", "chance", "score [95% interval]"], []
         for head in heads[:_MOST_ROWS]:
             measures = of_head(survey.scores[pattern], head)

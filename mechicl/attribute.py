@@ -86,7 +86,7 @@ def _show(result: "Result") -> None:
         is_bias = frame.iloc[:, 0].astype(str).str.contains("bias") & frame["value"].ne(0)
         shown = frame.index.isin(frame["value"].abs().nlargest(_MOST_ROWS).index) | is_bias
         rows = [
-            [*map(str, labels), f"{value:z.3f}", f"[{low:z.3f}, {high:z.3f}]"]
+            [*map(analysis.describe, result.axes, labels), f"{value:z.3f}", f"[{low:z.3f}, {high:z.3f}]"]
             for *labels, value, low, high in frame[shown].itertuples(index=False)
         ]
         if not shown.all():
@@ -94,7 +94,8 @@ def _show(result: "Result") -> None:
         analysis.print_table([*result.axes, "logit difference", "95% interval"], rows, left=len(result.axes))
     if "total" in result.baselines:
         parts = result.values.sum() / (result.episodes if "image" in result.axes else 1)
-        print(f"The parts sum to {parts:.4f}, and the model's own figure is {result.baselines['total']:.4f}.")
+        whole = "logit difference" if "component" in result.axes else "change from the blank input to the real one"
+        print(f"The parts sum to {parts:.4f}, and the model's {whole} is {result.baselines['total']:.4f}.")
     for name, value in result.baselines.items():
         if "error" in name:
             print(f"The {name} of an episode is {value:.2g}.")

@@ -60,7 +60,7 @@ def _show(args: argparse.Namespace, study: "CircuitStudy") -> None:
     )
     strongest = set(sorted(study.edges, key=lambda edge: -abs(study.edges[edge]))[:_MOST_ROWS])
     if size > _MOST_ROWS:
-        print(f"\nThe {_MOST_ROWS} strongest edges; --json has them all.")
+        print(f"\nThe {_MOST_ROWS} strongest edges, in the model's order; --json has them all.")
     rows = [[*edge, f"{score:z.2f}"] for edge, score in study.edges.items() if edge in strongest]
     analysis.print_table(["from", "to", "at", "score"], rows, left=3)
     for role in dict.fromkeys(map(study.role, study.nodes)):

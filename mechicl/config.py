@@ -39,7 +39,7 @@ class Config:
     image_size: int = _setting(28, "side of the images in pixels", 16, 224)
     invert: bool = _setting(True, "show the encoder ink as 1 and paper as 0")
     encoder: str = _setting("", "a checkpoint whose frozen encoder to reuse, in place of pre-training one")
-    encoder_steps: int = _setting(800, "steps of contrastive pre-training for the encoder", 0)
+    encoder_steps: int = _setting(500, "steps of contrastive pre-training for the encoder", 0)
     encoder_channels: int = _setting(12, "output channels that pre-training uses; the others are held at zero", 2, 64)
     joint: bool = _setting(False, "train the encoder together with the Transformer")
     init: str = _setting("quick", "scales of the initial weights", choices=("quick", "paper"))

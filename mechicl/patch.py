@@ -25,7 +25,7 @@ _SITES = (
     "pattern",
     "neuron",
 )
-_MOST_ROWS = 17
+_MOST_ROWS = 18
 _BAR = 24
 # The least effect that fills a bar, so that a layer which does next to nothing looks so.
 _FULL_BAR = 0.1
@@ -33,7 +33,7 @@ _FULL_BAR = 0.1
 
 def _parser() -> Parser:
     parser = Parser("patch", __doc__)
-    parser.add_analysis_flags(episodes=256)
+    parser.add_analysis_flags(episodes=128)
     parser.add_argument("--layer", type=int, help="the layer to patch, counting from 0 (default: all)")
     parser.add_argument("--site", choices=_SITES, default="components", help="default: each head's output and the MLP")
     parser.add_argument(
@@ -116,8 +116,8 @@ def _show(args: argparse.Namespace, result: "Result") -> None:
     rows, largest = [], max(effect.abs().max(), _FULL_BAR)
     for index, row in shown.iterrows():
         bar = ("#" if effect[index] > 0 else "-") * round(_BAR * abs(effect[index]) / largest)
-        numbers = [f"{row['value']:z.3f}", f"[{row['low']:z.3f}, {row['high']:z.3f}]", bar.ljust(_BAR)]
-        rows.append([str(frame[axis][index]) for axis in result.axes] + numbers)
+        numbers = [f"{row['value']:z.3f}", f"[{row['low']:z.3f}, {row['high']:z.3f}]", "" if args.raw else bar]
+        rows.append([analysis.describe(axis, frame[axis][index]) for axis in result.axes] + numbers)
     value = args.metric if args.raw else "recovered" if denoise else "lost"
     analysis.print_table([*result.axes, value, "95% interval", ""], rows, left=len(result.axes))
     source, base = ("clean", "counterfactual") if denoise else ("counterfactual", "clean")
@@ -127,7 +127,7 @@ def _show(args: argparse.Namespace, result: "Result") -> None:
     analysis.print_text(f"Each row puts one {source} activation into the {base} run. {reading}")
     if args.layer is not None and not args.raw and effect.abs().max() < _FULL_BAR / 4:
         print(f"Nothing in layer {args.layer} carries much alone. Leave --layer out to see which layers do.")
-    if args.counterfactual == "change-rank":
+    if args.counterfactual == "change-rank" and args.site != "pattern":
         analysis.print_text(
             "The metric reads the clean labels, which the counterfactual lacks, so whatever carries a label counts in "
             "full. To see what the rank alone does to attention, use --site pattern --direction noise."

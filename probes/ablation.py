@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -132,7 +131,7 @@ class _Ablation:
                     advance(1)
                 ablated.add(torch.stack(values).view(*map(len, axes.values()), -1))
                 intact.add(metric(logits))
-        return replace(ablated.result(self.metric.quantity, axes), baselines={"intact": intact.value})
+        return self.metric.bounded(ablated.result(self.metric.quantity, axes, intact=intact.value))
 
     def _logits(self, rows: slice, masks: dict[str, Tensor], stand_ins: dict[str, Tensor]) -> Float[Tensor, "n output"]:
         edits = [(name, partial(_replace, mask, stand_ins.get(name, 0.0))) for name, mask in masks.items()]

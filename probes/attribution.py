@@ -129,4 +129,4 @@ def logit_lens(
             bound = measure[rows].against(logits)
             mean.add(torch.stack([bound(each) for each in early]))
             advance(1)
-    return mean.result(measure.quantity, {"layers run": list(range(layers + 1))})
+    return measure.bounded(mean.result(measure.quantity, {"layers run": list(range(layers + 1))}))

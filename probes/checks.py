@@ -86,4 +86,8 @@ def _is_integer(value: object) -> bool:
 
 
 def _describe(value: object) -> str:
-    return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    return (
+        f"{value.dtype} {list(value.shape)}"
+        if isinstance(value, Tensor)
+        else f"an object of type {type(value).__name__}"
+    )

@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes.checks import Model, check_choice, checked_answers
+from probes.result import Result
 
 QUANTITIES = {
     "logit_diff": "logit difference",
@@ -46,6 +47,12 @@ class Metric:
 
     def against(self, clean_logits: Float[Tensor, "episode output"]) -> "Metric":
         return replace(self, clean_log_probs=clean_logits.log_softmax(dim=-1)) if self.name == "kl" else self
+
+    def bounded(self, result: Result) -> Result:
+        """Cuts an accuracy's interval off at 0 and 1."""
+        if self.name not in ("two_choice", "accuracy"):
+            return result
+        return replace(result, low=result.low.clamp(min=0), high=result.high.clamp(max=1))
 
     def of_difference(self, difference: Float[Tensor, "*cell episode"]) -> Float[Tensor, "*cell episode"]:
         return difference if self.name == "logit_diff" else (difference > 0).to(difference.dtype)

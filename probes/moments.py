@@ -88,6 +88,7 @@ class Patched:
     def result(self, quantity: str, axes: Axes) -> Result:
         clean, corrupt = self._ends.value
         if not self.normalize:
-            return self._patched.result(quantity, axes, clean=clean, corrupt=corrupt)
+            unpatched = corrupt if self.denoise else clean
+            return self._patched.result(quantity, axes, clean=clean, corrupt=corrupt, unpatched=unpatched)
         share = f"share of the {quantity} {'recovered' if self.denoise else 'lost'}"
         return self._patched.ratio(share, axes, clean=clean, corrupt=corrupt)

@@ -16,6 +16,7 @@ SUFFIXES = (".png", ".svg", ".pdf")
 _ORDERED = ("size", "edges kept", "layers run")
 _MOST_BARS = 30
 _MOST_PANELS = 20
+_LEAST_SHARE = 0.1
 
 
 def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
@@ -42,8 +43,15 @@ def plot_result(result: Result) -> Figure:
         return figure
 
 
+def _centre(result: Result) -> float:
+    """The value that means no effect."""
+    return float(result.baselines.get("unpatched", 0))
+
+
 def _limit(result: Result) -> float:
-    return float(result.values.nan_to_num(0).abs().max()) or 1.0
+    """Shares get a least range, so that a layer which does next to nothing looks so."""
+    least = _LEAST_SHARE if result.quantity.startswith("share") else 1e-6
+    return max(float((result.values - _centre(result)).nan_to_num(0).abs().max()), least)
 
 
 def _label(result: Result) -> str:
@@ -56,14 +64,15 @@ def draw_heatmap(ax: Axes, result: Result, limit: float | None = None, colour_ba
     (row_name, rows), (column_name, columns) = result.axes.items()
     frame = pandas.DataFrame(result.values.cpu().numpy(), index=rows, columns=columns)
     limit = limit or _limit(result)
-    decimals = 3 if limit < 0.05 else 2 if limit < 10 else 1
+    largest = float(result.values.nan_to_num(0).abs().max())
+    decimals = 3 if largest < 0.05 else 2 if largest < 10 else 1
     annotated = len(columns) <= 17 and len(rows) <= 24 and colour_bar
     seaborn.heatmap(
         frame,
         ax=ax,
         cmap="RdBu_r",
-        vmin=-limit,
-        vmax=limit,
+        vmin=_centre(result) - limit,
+        vmax=_centre(result) + limit,
         annot=frame.round(decimals) + 0.0 if annotated else False,
         fmt=f".{decimals}f",
         annot_kws={"size": 8},

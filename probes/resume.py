@@ -7,25 +7,17 @@ run resumes there, on the unpatched run's keys and values. Cells that resume at 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from probes.engine import Engine, Stream, Trace
 from probes.metrics import Metric
 from probes.sites import SITES, Cell
+from probes.suffix import Job, SuffixRunner
 
-_ROWS_PER_PACK = 2048
-
-
-class _Job(NamedTuple):
-    cell: int
-    stage: int
-    """Twice the layer to resume at, plus one if its attention is done."""
-    stream: Stream
-    """From the first position that the patch changes."""
+_ROWS_PER_PACK = 12_000
 
 
 def resume_cells(
@@ -38,11 +30,12 @@ def resume_cells(
     advance: Callable[[int], Any],
 ) -> Float[Tensor, "cell episode"]:
     values = engine.outcome(metric, base).repeat(len(cells), 1)
-    limit = _ROWS_PER_PACK * (1 if values.is_cpu else 64)
-    waiting: dict[int, list[_Job]] = defaultdict(list)
+    limit = _ROWS_PER_PACK * (1 if values.is_cpu else 16)
+    run = SuffixRunner(engine, base)
+    waiting: dict[int, list[Job]] = defaultdict(list)
 
-    def flush(jobs: list[_Job]) -> None:
-        for job, row in zip(jobs, engine.measure(metric, _run(engine, base, jobs)), strict=True):
+    def flush(jobs: list[Job]) -> None:
+        for job, row in zip(jobs, engine.measure(metric, run(jobs)), strict=True):
             values[job.cell] = row
         advance(len(jobs))
         jobs.clear()
@@ -58,7 +51,7 @@ def resume_cells(
         patched = stream[start:].clone()
         patched[: offset + len(change) - start] += change[start - offset :]
         jobs = waiting[start]
-        jobs.append(_Job(index, stage, patched))
+        jobs.append(Job(index, stage, patched))
         if (len(jobs) + 1) * patched.shape[:2].numel() > limit:
             flush(jobs)
     for jobs in filter(None, waiting.values()):
@@ -111,33 +104,3 @@ def _redo(engine: Engine, old: dict[str, Tensor], new: dict[str, Tensor], site: 
     parts[site][where] = new[site][where]
     pattern = engine.pattern(parts["q"], parts["k"]) if site in ("q", "k") else parts["pattern"]
     return engine.mix(pattern, parts["v"])
-
-
-def _run(engine: Engine, base: Trace, jobs: list[_Job]) -> Float[Tensor, "cell episode d_model"]:
-    """Runs jobs of one length to the end. Each joins the batch at its own stage, so they must come in that order."""
-    length, episodes, width = jobs[0].stream.shape
-    stream, last = jobs[0].stream[:, :0], 2 * engine.layers
-    for stage in range(jobs[0].stage, last + 1):
-        if joining := [job.stream[-len(stream) :] for job in jobs if job.stage == stage]:
-            stream = torch.cat([stream, *joining], dim=1)
-        layer = stage // 2
-        if stage % 2:
-            stream = engine.add_mlp(layer, stream)
-        elif stage < last:
-            normed = engine.norm(stream)
-            k = _after(base[layer]["k"][:-length], engine.project(layer, 1, normed))
-            v = _after(base[layer]["v"][:-length], engine.project(layer, 2, normed))
-            if layer == engine.layers - 1:
-                stream, normed = stream[-1:], normed[-1:]
-            stream = engine.write(layer, engine.mix(engine.pattern(engine.project(layer, 0, normed), k), v), stream)
-    return stream[-1].view(len(jobs), episodes, width)
-
-
-def _after(prefix: Float[Tensor, "early episode head d"], rest: Float[Tensor, "late stacked head d"]) -> Tensor:
-    """Each cell's keys or values, behind the unpatched ones of the earlier positions."""
-    if not len(prefix):
-        return rest
-    whole = rest.new_empty(len(prefix) + len(rest), *rest.shape[1:])
-    whole[: len(prefix)].view(len(prefix), -1, *prefix.shape[1:]).copy_(prefix[:, None])
-    whole[len(prefix) :] = rest
-    return whole

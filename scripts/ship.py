@@ -61,6 +61,8 @@ def trimmed(images: StoredImages, config: Config) -> StoredImages:
 
 def card(name: str, config: Config) -> str:
     changed = {key: value for key, value in asdict(config).items() if value != getattr(Config, key)}
+    if config.encoder:
+        changed.pop("encoder_steps", None)
     flags = " ".join(f"{flag_of(key)} {value}" for key, value in changed.items())
     rows = [COLUMNS, ["---"] * len(COLUMNS), *map(table_row, measure_accuracy(load(name), _EPISODES, _SEED))]
     return _CARD.format(

@@ -42,6 +42,8 @@ def pattern_masks(
 
 def head_scores(model: HookedModel, episodes: Episodes, pattern: str) -> probes.Result:
     """``probes.attention_scores`` for the ``previous-token``, ``same-class`` or ``induction`` pattern."""
+    if not isinstance(episodes, Episodes):
+        raise MechiclError("Scoring heads needs the classes too: give the whole of what sample_episodes returned.")
     if pattern not in PATTERNS:
         raise MechiclError(f"There is no pattern {pattern!r}: use one of {', '.join(PATTERNS)}.")
     return probes.attention_scores(model, episodes.tokens, *pattern_masks(episodes, pattern))

@@ -67,6 +67,13 @@ def interval(result: "Result", spec: str = "z.2f") -> str:
     return value if result.low.isnan() else f"{value} [{low}, {high}]"
 
 
+def describe(axis: str, label: Any) -> str:
+    """A label of a result's axis, as a table shows it."""
+    if axis != "position":
+        return str(label)
+    return f"{label} {'query' if label == 16 else 'label' if label % 2 else 'image'}"
+
+
 def print_text(text: str) -> None:
     import textwrap
 
@@ -74,14 +81,14 @@ def print_text(text: str) -> None:
 
 
 def print_table(columns: Iterable[str], rows: Iterable[Iterable[str]], left: int = 1) -> None:
-    """The first ``left`` columns align left. No terminal is so narrow that a number gets cut."""
+    """The first ``left`` columns align left, as do untitled ones. No terminal is so narrow that a number gets cut."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, column in enumerate(columns):
-        table.add_column(column, justify="left" if index < left else "right")
+        table.add_column(column, justify="left" if index < left or not column else "right")
     for row in rows:
         table.add_row(*row)
     Console(width=240, markup=False, highlight=False).print(table)

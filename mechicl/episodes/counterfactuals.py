@@ -10,7 +10,7 @@ from torch import Tensor
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import PAIRS, Episodes, interleave
 from mechicl.episodes.kinds import COUNTERFACTUALS
-from mechicl.episodes.sampler import Sampler
+from mechicl.episodes.sampler import Sampler, sampler_of
 from mechicl.errors import MechiclError
 from mechicl.seeds import stream
 
@@ -56,7 +56,7 @@ def sample_pairs(
         raise MechiclError(f"There is no counterfactual {counterfactual!r}: use one of {', '.join(COUNTERFACTUALS)}.")
     if to_ranks is not None and counterfactual != "change-rank":
         raise MechiclError(f"Only change-rank moves the labels to other ranks: leave them out for {counterfactual}.")
-    sampler, device = model.sampler, model.cfg.device
+    sampler, device = sampler_of(model), model.cfg.device
     clean = sampler.sample("icl", n, stream(seed, "icl", device=device), label_ranks)
     return Pairs(clean, _counterfactual(sampler, clean, counterfactual, to_ranks, stream(seed, "pairs", device=device)))
 

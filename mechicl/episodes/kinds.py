@@ -7,5 +7,5 @@ COUNTERFACTUALS = {
     "swap-images": "the two classes' images change places under the same labels, so the other label becomes right",
     "swap-query": "the query becomes an image of the other class, so the other label becomes right",
     "remove-support": "images of a third class replace those that match the query, so neither label is right",
-    "change-rank": "two labels of another frequency rank replace the episode's two",
+    "change-rank": "two labels of another frequency rank (by default the rarest) replace the episode's two",
 }

@@ -166,6 +166,12 @@ def _together(classes: Int[Tensor, "n slot"], groups: Int[Tensor, "n slot"] | No
     return same if groups is None else same & (groups[:, :, None] == groups[:, None])
 
 
+def sampler_of(model: "HookedModel") -> Sampler:
+    if not isinstance(model, nn.Module):
+        raise MechiclError(f"Episodes are sampled from a model, not from {model!r}: open one with mechicl.load.")
+    return model.sampler
+
+
 def sample_episodes(
     model: "HookedModel",
     kind: str,
@@ -183,4 +189,4 @@ def sample_episodes(
     - ``icl_trained``: the same with two training classes, from ``class_ranks`` if given.
     - ``iwl``: training classes from ``class_ranks`` under their own labels; the query's class is not in the context.
     """
-    return model.sampler.sample(kind, n, stream(seed, kind, device=model.cfg.device), label_ranks, class_ranks)
+    return sampler_of(model).sample(kind, n, stream(seed, kind, device=model.cfg.device), label_ranks, class_ranks)

@@ -19,6 +19,7 @@ LEAST_ICL = 0.6
 """Two-choice accuracy below which there is no in-context answer to select."""
 LEAST_GAP = 0.1
 """The gap between the two scorings from which a band is said to fail."""
+_LEAST_WINNERS = 10
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Effect:
 
 @dataclass(frozen=True)
 class Winners:
-    """Over the episodes whose answer is a trained label from outside the context. ``margin`` is its logit less the
+    """Over the episodes whose answer is a trained label from outside the context, if there are ten.
+
+    ``margin`` is its logit less the
     right label's, and ``ranks`` are the quartiles of its frequency rank."""
 
     episodes: int
@@ -116,7 +119,7 @@ def study_band(subject: Subject, band: Band, n: int, intervene: bool = True) -> 
     shortfall, lost, everywhere = seen["two_choice"] - seen["full"], seen["lost"], torch.ones_like(seen["lost"])
     two_choice, full, outside, gap = map(resampled.mean, (seen["two_choice"], seen["full"], seen["outside"], shortfall))
     winners, effects = None, {}
-    if lost.any():
+    if lost.sum() >= _LEAST_WINNERS:
         ranks = seen["rank"][lost > 0].cpu().quantile(torch.tensor([0.25, 0.5, 0.75])).round().int().tolist()
         winners = Winners(
             int(lost.sum()), ranks, means("like/", lost), means("shuffled/", lost), means("margin/", lost)

@@ -1,7 +1,7 @@
 """What the figures of an explanation amount to, in words."""
 
 from mechicl.failure.interventions import TOGETHER
-from mechicl.failure.study import LEAST_GAP, Explanation, Finding, has_icl
+from mechicl.failure.study import LEAST_GAP, LEAST_ICL, Explanation, Finding, has_icl
 
 _LEAST_SHARE = 0.2
 
@@ -18,12 +18,12 @@ def verdict(explanation: Explanation) -> list[str]:
     """One statement for each band, or a single one for a model with nothing to explain."""
     *trained, unseen = findings = explanation.findings
     if not any(has_icl(finding.two_choice) for finding in trained):
-        best = max(finding.two_choice.value for finding in trained)
+        best = max((finding.two_choice for finding in trained), key=lambda estimate: estimate.value)
         return [
-            f"This model shows no in-context learning (two-choice accuracy {best:.2f} at best), "
+            f"This model shows no in-context learning (two-choice accuracy {best} at best), "
             "so there is no selection failure to explain."
         ]
-    widest = max(finding.gap.value for finding in trained if has_icl(finding.two_choice))
+    widest = max(finding.gap.value for finding in trained if finding.two_choice.value >= LEAST_ICL)
     if widest < LEAST_GAP:
         return [
             f"This model shows no selection failure: on trained labels its two scorings differ by {widest:.2f} at "
@@ -46,11 +46,12 @@ def _named(finding: Finding) -> str:
 
 
 def _judge(finding: Finding) -> str:
-    if not has_icl(finding.two_choice):
+    if finding.two_choice.value < LEAST_ICL:
         return f"no in-context answer to select (two-choice {finding.two_choice.value:.2f})."
+    if finding.gap.value < LEAST_GAP:
+        return f"no failure (a gap of {finding.gap.value:.2f})."
     if not finding.effects:
-        reading = "no failure" if finding.gap.value < LEAST_GAP else "not tested, for want of episodes"
-        return f"{reading} (a gap of {finding.gap.value:.2f})."
+        return f"too few episodes to tell (two-choice {finding.two_choice}, and a gap of {finding.gap})."
     shares = ", ".join(f"{name} {finding.effects[name].removed.value:.0%}" for name in causes(finding))
     found = (
         f"Share removed by undoing each supported cause: {shares}."

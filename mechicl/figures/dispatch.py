@@ -1,5 +1,7 @@
 """One function that draws any study."""
 
+import os
+
 from matplotlib.figure import Figure
 
 from mechicl.analysis.circuits import CircuitStudy
@@ -8,15 +10,20 @@ from mechicl.failure.repairs import Repairs
 from mechicl.failure.study import Explanation
 from mechicl.figures.circuit import plot_circuit
 from mechicl.figures.failure import plot_explanation, plot_repairs
+from probes.plots import save_figure
 
 
-def plot(study: CircuitStudy | Explanation | Repairs) -> Figure:
-    """The figure of what ``study_circuit``, ``explain_failure`` or ``measure_repairs`` returned."""
+def plot(study: CircuitStudy | Explanation | Repairs, path: str | os.PathLike[str] | None = None) -> Figure:
+    """The figure of what ``study_circuit``, ``explain_failure`` or ``measure_repairs`` returned, saved if asked."""
     match study:
         case CircuitStudy():
-            return plot_circuit(study)
+            figure = plot_circuit(study)
         case Explanation():
-            return plot_explanation(study)
+            figure = plot_explanation(study)
         case Repairs():
-            return plot_repairs(study)
-    raise MechiclError(f"Cannot plot a {type(study).__name__}: give a study, or call a probe's result.plot().")
+            figure = plot_repairs(study)
+        case _:
+            raise MechiclError(f"Cannot plot a {type(study).__name__}: give a study, or call a probe's result.plot().")
+    if path is not None:
+        save_figure(figure, path)
+    return figure

@@ -56,7 +56,13 @@ def plot_repairs(repairs: Repairs) -> Figure:
         points = [point for point in repairs.points if point.repair == name]
         if points:
             points = [repairs.unrepaired] * style.endswith("-") + points
-            ax.plot([point.iwl.value for point in points], [point.icl.value for point in points], style, label=name)
+            ax.plot(
+                [point.iwl.value for point in points],
+                [point.icl.value for point in points],
+                style,
+                label=name,
+                zorder=2 + (name == "none"),
+            )
     ax.set(xlabel="IWL, ten commonest classes", ylabel="full-output ICL, mean over bands", xlim=(-0.02, 1.02))
     ax.legend(frameon=False)
     seaborn.despine(ax=ax)

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import ActivationCache, FactoredMatrix, HookedRootModule
 
+from mechicl.episodes.batch import Episodes
 from mechicl.errors import MechiclError
 from mechicl.model.embedding import Embed, PosEmbed
 from mechicl.model.layers import LayerNorm, ModelConfig, Unembed
@@ -129,6 +130,8 @@ class LensSurface(HookedRootModule, ABC):
 
     def to_tokens(self, input: Any, **_: Any) -> Int[Tensor, "batch pos"]:
         """A batch of tokens on the model's device, from ids or from the names that ``to_str_tokens`` gives."""
+        if isinstance(input, Episodes):
+            raise MechiclError("The model takes tokens, not episodes: give batch.tokens.")
         if isinstance(input, str):
             input = [input]
         if isinstance(input, list | tuple):

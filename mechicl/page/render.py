@@ -22,7 +22,7 @@ from mechicl.page.viewer import data_uri, viewer_data
 from mechicl.progress import say
 from probes.moments import NoGap
 
-_MOST_CIRCUIT_EPISODES = 128
+_MOST_CIRCUIT_EPISODES = 70
 
 
 def _png(figure: Figure) -> str:

@@ -81,7 +81,7 @@ function draw() {
 }
 
 data.episodes.forEach((episode, index) => {
-  episodeMenu.add(new Option(`${index + 1}. ${episode.band}: answer ${standing(episode, episode.predictions[0].label)}`));
+  episodeMenu.add(new Option(`#${index + 1}, ${episode.band}: answer ${standing(episode, episode.predictions[0].label)}`));
 });
 data.heads.forEach((head) => headMenu.add(new Option(data.induction.includes(head) ? `${head} (induction)` : head, head)));
 headMenu.value = data.induction[0] ?? data.heads[0];

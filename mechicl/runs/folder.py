@@ -34,6 +34,8 @@ class RunFolder:
         if isinstance(checkpoint, str) and checkpoint in shipped_names():
             return cls(SHIPPED / checkpoint)
         folder = cls(Path(checkpoint).expanduser())
+        if folder.path.is_file() and cls(folder.path.parent).config_file.is_file():
+            raise MechiclError(f"{checkpoint} is one file of a run: give its folder, {folder.path.parent}.")
         if not folder.config_file.is_file():
             raise MechiclError(
                 f"There is no checkpoint {str(checkpoint)!r}: use one of {', '.join(shipped_names())}, "

@@ -91,11 +91,12 @@ class _Run:
     def finish(self) -> None:
         trainer, config = self.trainer, self.config
         signals: list[int] = []
+        doing = f"Training on {trainer.device}" if trainer.step < config.steps else "Already finished; nothing to train"
         board = self.folder.path / "tensorboard" if self.options.tensorboard else None
         with (
             on_signals(signals.append),
             tensorboard_log(board, trainer.step) as log,
-            progress(f"Training on {trainer.device} from step {trainer.step}", config.steps, trainer.step) as advance,
+            progress(f"{doing} from step {trainer.step}", config.steps, trainer.step) as advance,
         ):
             self._write(state=True)
             while trainer.step < config.steps:

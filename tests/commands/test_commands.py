@@ -29,6 +29,7 @@ def test_the_readme_s_command(command, tmp_path):
     done = command("patch", "--layer", 3)
     assert done.returncode == 0
     assert re.findall(r"^ *3 +(\w+) +-?\d\.\d+ +\[", done.stdout, re.M) == [*(f"H{head}" for head in range(8)), "MLP"]
+    assert "Nothing in layer 3 carries much" in done.stdout and "####" not in done.stdout
     assert "labels change places" in " ".join(done.stdout.split())
     assert (tmp_path / "patch.png").read_bytes().startswith(b"\x89PNG")
 
@@ -65,7 +66,7 @@ def test_training_needs_no_transformer_lens(tmp_path):
     ("line", "shown"),
     [
         ("evaluate", "labels 0 and 1"),
-        ("patch --site resid_pre --counterfactual swap-query", "largest effects of 34"),
+        ("patch --site resid_pre --counterfactual swap-query", "16 query"),
         ("patch --site k --direction noise --metric kl --counterfactual swap-images --out a/b.svg", "lost"),
         ("patch --by-position --raw --counterfactual change-rank --to-ranks 1 10", "position"),
         ("attention --ablate", "ICL, random"),

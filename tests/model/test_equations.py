@@ -132,6 +132,7 @@ def test_bad_input_is_refused(model, unrelated):
         (lambda: model(tokens.float()), "integer tokens"),
         (lambda: model(tokens + 10_000), "out of range"),
         (lambda: model(tokens.repeat(1, 2)), "1 to 17"),
+        (lambda: model(mechicl.sample_episodes(model, "icl", 1)), "batch.tokens"),
         (lambda: model("hello"), "reads no text"),
         (lambda: model.forward_images(images * 255, labels), "divide"),
         (lambda: model.forward_images(images[:, :8], labels), r"\[n, 9, height, width\]"),

@@ -55,6 +55,11 @@ def test_rerouting_meets_the_target_and_beats_every_baseline():
     assert repairs.points[-1].repair == "mask" and repairs.points[-1].iwl.value == 0
 
 
+def test_few_episodes_are_not_taken_for_an_absence_of_icl():
+    said = mechicl.verdict(mechicl.explain_failure(mechicl.load("omniglot-zipf-2l"), episodes=64))
+    assert said[0].startswith("Labels of rank 1 to 10: too few episodes to tell")
+
+
 @pytest.mark.parametrize(("name", "statement"), [("omniglot-uniform", "no selection failure"), (None, "no in-context")])
 def test_a_model_with_nothing_to_explain_gets_a_plain_statement(name, statement, smoke_run):
     explanation = mechicl.explain_failure(mechicl.load(name or smoke_run), episodes=96)
