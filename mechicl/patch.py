@@ -72,6 +72,7 @@ def main(argv: list[str]) -> None:
     model = analysis.open_model(args)
     analysis.check_layer(args, model)
     args.label_ranks = analysis.label_ranks(args, model)
+    args.to_ranks = args.to_ranks and tuple(args.to_ranks)
     pairs = sample_pairs(
         model, args.counterfactual, args.episodes, seed=args.seed, label_ranks=args.label_ranks, to_ranks=args.to_ranks
     )

@@ -37,7 +37,7 @@ class SuffixRunner:
         self.mlp_out = [(centre(each.W_out).T, centre(each.b_out)[:, None]) for each in engine.mlps]
 
     def __call__(self, jobs: list[Job]) -> Float[Tensor, "cell episode d_model"]:
-        """Runs jobs of one length to the end. Each joins the batch at its own stage, so they must come in that order."""
+        """Runs jobs of one length to the end. Each joins at its own stage, so they must come in that order."""
         engine, (length, episodes, width) = self.engine, jobs[0].stream.shape
         stream, last = jobs[0].stream.new_empty(width, length, 0, episodes), 2 * engine.layers
         for stage in range(jobs[0].stage, last + 1):
@@ -57,7 +57,7 @@ class SuffixRunner:
         flat, norm = stream.flatten(1), self.engine.norm
         return flat * flat.square().mean(dim=0).add_(norm.eps).rsqrt_() if norm.kind else flat
 
-    def _attend(self, layer: int, stream: Packed) -> Packed:
+    def _attend(self, layer: int, stream: Packed) -> Float[Tensor, "d_model kept cell episode"]:
         heads, d_head, positions, _ = self.past[layer].shape[1:]
         q, k, v = _affine(*self.qkv[layer], self._normed(stream)).view(3, heads, d_head, *stream.shape[1:])
         early = positions - stream.shape[1]

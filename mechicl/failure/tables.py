@@ -62,8 +62,8 @@ def explanation_tables(explanation: Explanation) -> list[Table]:
         Table(
             "The share of the gap between the two scorings that each intervention removes, and then its control's. "
             "It can pass 1, as an intervention may also put the two labels in the right order. The verdict names "
-            "an explanation whose share is 0.2 or more, if the intervals of the share and of its excess over the control "
-            "both lie above zero.",
+            "an explanation whose share is 0.2 or more, if the intervals of the share and of its excess over the "
+            "control both lie above zero.",
             ["explanation", *(each.band for each in failing)],
             [
                 [test.name, *(f"{effect.removed} / {effect.control.value:z.2f}" for effect in effects)]

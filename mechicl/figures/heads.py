@@ -13,7 +13,7 @@ def plot_survey(survey: HeadSurvey) -> Figure:
     figure = Figure(figsize=(12, sum(heights)), layout="constrained")
     top, *rest = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for ax, (title, result) in zip(top.subplots(1, len(maps)), maps.items(), strict=True):
-        draw_heatmap(ax, result, limit=1, colour_bar=False)
+        draw_heatmap(ax, result, limit=1.0, colour_bar=False)
         ax.set_title(title, size=10)
     top.colorbar(ax.collections[0], ax=top.axes)
     for bottom in rest:
