@@ -33,7 +33,9 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], Any]]:
 
 
 def has_hooks(model: Model) -> bool:
-    return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    # A bridge is wired together with hooks of its own, so there only the hook points count.
+    modules = model.hook_dict.values() if hasattr(model, "original_model") else model.modules()
+    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
 
 
 def last_logits(model: Model, tokens: Int[Tensor, "n position"], edits: Edits = ()) -> Float[Tensor, "n output"]:
