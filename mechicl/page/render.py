@@ -22,7 +22,8 @@ from mechicl.page.viewer import data_uri, viewer_data
 from mechicl.progress import say
 from probes.moments import NoGap
 
-_MOST_CIRCUIT_EPISODES = 70
+# The searches and the repairs run the model many times, and these keep the page within three minutes.
+_MOST_CIRCUIT_EPISODES, _MOST_REPAIR_EPISODES = 70, 128
 
 
 def _png(figure: Figure) -> str:
@@ -41,7 +42,8 @@ def render(model: HookedModel, episodes: int, seed: int) -> str:
             with suppress(NoGap):
                 study = study_circuit(model, counterfactual, circuit_episodes, seed)
                 circuits.append((study, COUNTERFACTUALS[counterfactual], _png(plot_circuit(study))))
-    repairs = measure_repairs(model, episodes, seed) if failing and explanation.induction_heads else None
+    repair_episodes = min(episodes, _MOST_REPAIR_EPISODES)
+    repairs = measure_repairs(model, repair_episodes, seed) if failing and explanation.induction_heads else None
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mechicl.page", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -50,6 +52,7 @@ def render(model: HookedModel, episodes: int, seed: int) -> str:
         config=model.config,
         episodes=episodes,
         circuit_episodes=circuit_episodes,
+        repair_episodes=repair_episodes,
         seed=seed,
         accuracy=Table("Ranks are the labels' for ICL and the classes' for IWL; 1 is the commonest.", COLUMNS, rows),
         verdict=verdict(explanation),
