@@ -111,12 +111,11 @@ def steps(work: str, device: torch.device, rounds: int) -> None:
         print(f"{work}, bf16: not measured, as this processor has no bfloat16 instructions")
 
 
-def time_to_icl(device: torch.device, force_bf16: bool = False) -> str:
+def time_to_icl(device: torch.device) -> str:
     """The default run, from nothing to the first row of metrics with two-choice ICL of 0.8."""
     keep_freed_memory()
     config, began = PRESETS["quick"], now(device)
     trainer = Trainer(config, Ingredients(config).prepare(device), device)
-    trainer.network.bf16 |= force_bf16
     while trainer.step < config.steps:
         trainer.advance()
         if trainer.step % config.eval_every == 0 and trainer.record(0)["icl_two_choice"] >= 0.8:
@@ -128,7 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=[*WORKS, "icl", "icl-bf16"])
+    parser.add_argument("--only", choices=[*WORKS, "icl"])
     args = parser.parse_args()
     device = resolve_device(args.device)
     keep_freed_memory()
@@ -139,8 +138,6 @@ def main() -> None:
             steps(work, device, args.rounds)
     if args.only in (None, "icl"):
         print(f"two-choice ICL of 0.8: {alone(time_to_icl, device)}")
-    if args.only == "icl-bf16":
-        print(f"the same in bfloat16, emulated if need be: {time_to_icl(device, force_bf16=True)}")
 
 
 if __name__ == "__main__":

@@ -109,7 +109,9 @@ def draw_curves(ax: Axes, result: Result) -> None:
     )
     for label, curve in curves.items():
         seaborn.lineplot(x=x, y=curve.values.cpu().numpy(), marker="o", markersize=4, label=label, ax=ax)
-        ax.fill_between(x, curve.low.cpu(), curve.high.cpu(), color=ax.lines[-1].get_color(), alpha=0.2, linewidth=0)
+        ax.fill_between(
+            x, curve.low.tolist(), curve.high.tolist(), color=ax.lines[-1].get_color(), alpha=0.2, linewidth=0
+        )
     ax.set(xlabel=along, ylabel=result.quantity, xscale="log" if along == "edges kept" else "linear")
     seaborn.despine(ax=ax)
 
