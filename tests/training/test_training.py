@@ -85,6 +85,19 @@ def test_bf16_needs_the_instructions(monkeypatch, smoke_run):
         Trainer(SMOKE.override({"precision": "bf16"}), images, CPU)
 
 
+def test_bf16_learns_a_small_task_as_well(monkeypatch):
+    monkeypatch.setattr("mechicl.training.trainer.has_bf16", lambda device: True)
+    config = SMOKE.override({"encoder_steps": 60, "steps": 250, "batch_size": 16, "eval_episodes": 256})
+    images, rows = Ingredients(config).prepare(CPU), []
+    for precision in ("fp32", "bf16"):
+        trainer = Trainer(config.override({"precision": precision}), images, CPU)
+        while trainer.step < config.steps:
+            trainer.advance()
+        rows.append(trainer.record(0))
+    assert rows[1]["loss"] == pytest.approx(rows[0]["loss"], rel=0.02)
+    assert rows[1]["iwl_common_full"] > max(0.7, rows[0]["iwl_common_full"] - 0.05)
+
+
 def test_bf16_follows_fp32(monkeypatch):
     monkeypatch.setattr("mechicl.training.trainer.has_bf16", lambda device: True)
     config = SMOKE.override({"joint": True, "batch_size": 8, "eval_episodes": 2})
