@@ -1,16 +1,18 @@
 """Everything that decides a training run's result, and the presets."""
 
-import difflib
 import math
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
-from mechicl.errors import MechiclError
+from mechicl.errors import MechiclError, nearest
+from mechicl.shipped import shipped_names
 
 MIN_IMAGES = 7
 """A bursty episode whose two classes coincide shows seven different images of one class."""
 
+NAMED_SOURCES = ("glyphs", "omniglot")
 MAX_SEED = 2**32 - 1
 
 
@@ -25,6 +27,7 @@ class Config:
     """A training run. The defaults are the ``quick`` preset."""
 
     data: str = _setting("glyphs", "glyphs, omniglot, or a path to Omniglot's zips or their unpacked folders")
+    glyphs: int = _setting(1623, "synthetic characters that --data glyphs has; Omniglot has as many", 4, 100_000)
     classes: int = _setting(12_800, "training classes; past the number of characters, rotations and flips count", 2)
     heldout_characters: int = _setting(23, "characters kept out of all training, for the ICL evaluation", 2)
     p_bursty: float = _setting(0.9, "share of training episodes that are bursty", 0, 1)
@@ -32,10 +35,15 @@ class Config:
     labels_per_class: int = _setting(1, "labels that each class can take", 1, 100)
     exemplars: int = _setting(20, f"images used of each class: 1, or at least {MIN_IMAGES}", 1, 1000)
     noise: float = _setting(0.0, "standard deviation of Gaussian pixel noise", 0, 10)
+    noise_draws: int = _setting(0, "embed this many noisy copies of each image once; 0 draws noise every step", 0, 1000)
+    supports: int = _setting(0, "exact matches of the query in a bursty episode; 0 draws as the paper does", 0, 4)
+    cycle_ranks: bool = _setting(False, "move every class through every rank, so that all are seen equally often")
     p_repeat: float = _setting(0.0, "share of bursty episodes whose query is an exact repeat of its supports", 0, 1)
     p_relabel: float = _setting(0.0, "share of bursty episodes whose two bursty classes take random labels", 0, 1)
 
-    layers: int = _setting(4, "Transformer blocks", 1, 96)
+    architecture: str = _setting("transformer", "the sequence model", choices=("transformer", "lstm", "rnn"))
+    match_parameters: bool = _setting(False, "widen an LSTM or RNN to the Transformer's parameter count")
+    layers: int = _setting(4, "Transformer blocks, or recurrent layers", 1, 96)
     image_size: int = _setting(28, "side of the images in pixels", 16, 224)
     invert: bool = _setting(True, "show the encoder ink as 1 and paper as 0")
     encoder: str = _setting("", "a checkpoint whose frozen encoder to reuse, in place of pre-training one")
@@ -69,24 +77,51 @@ class Config:
             raise MechiclError(
                 f"--exemplars {self.exemplars} is too few for a bursty episode: use 1, or at least {MIN_IMAGES}."
             )
+        if self.match_parameters and self.architecture == "transformer":
+            raise MechiclError("--match-parameters widens a recurrent model: add --architecture lstm or rnn.")
+        if self.noise_draws and self.joint:
+            raise MechiclError("--noise-draws stores a frozen encoder's outputs: leave it out with --joint.")
+        if self.supports:
+            _check_supports(self)
 
     @property
     def trains_on_pixels(self) -> bool:
         """Whether every step must run the encoder, as opposed to looking its outputs up."""
-        return self.joint or self.noise > 0
+        return self.joint or (self.noise > 0 and not self.noise_draws)
 
     def override(self, values: Mapping[str, Any]) -> "Config":
         """A copy with these settings changed."""
-        names = [setting.name for setting in fields(self)]
-        for key in values:
-            if key not in names:
-                nearest = difflib.get_close_matches(key, names, n=1, cutoff=0)[0]
-                raise MechiclError(f"There is no setting {key!r}: the nearest is {nearest!r}.")
+        for name in values:
+            _field(name)
         return replace(self, **values)
+
+    def anchored(self) -> "Config":
+        """With absolute paths, so that a run resumes from any working directory."""
+        paths = {"data": self.data} if self.data not in NAMED_SOURCES else {}
+        if self.encoder and self.encoder not in shipped_names():
+            paths["encoder"] = self.encoder
+        return self.override({name: str(Path(path).expanduser().resolve()) for name, path in paths.items() if path})
 
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def parse_setting(name: str, text: str) -> Any:
+    """A setting's value from its text."""
+    kind = type(_field(name).default)
+    try:
+        return {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError) as error:
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise MechiclError(f"{text!r} is not a value of {name}: give {wanted}.") from error
+
+
+def _field(name: str) -> Field[Any]:
+    known = {setting.name: setting for setting in fields(Config)}
+    if name not in known:
+        raise MechiclError(f"There is no setting {name!r}: the nearest is {nearest(name, known)!r}.")
+    return known[name]
 
 
 def check_range(flag: str, value: float, low: float, high: float | None = None) -> None:
@@ -104,6 +139,17 @@ def _check(setting: Field[Any], value: Any) -> None:
         raise MechiclError(f"{flag} {value} is unknown: use one of {', '.join(rules['choices'])}.")
     if rules["low"] is not None:
         check_range(flag, value, rules["low"], rules["high"])
+
+
+def _check_supports(config: Config) -> None:
+    """A class cannot be drawn more often than an episode of different classes has room for."""
+    different = 10 - 2 * config.supports
+    commonest = 1 / sum(rank**-config.alpha for rank in range(1, config.classes + 1))
+    if different * commonest > 0.999:
+        raise MechiclError(
+            f"--supports {config.supports} shows {different} different classes an episode, so none can be "
+            f"{commonest:.0%} of the draws, as the commonest is here: lower --alpha, or raise --classes or --supports."
+        )
 
 
 PRESETS = {

@@ -11,8 +11,9 @@ from mechicl.analysis.accuracy import measure_accuracy
 from mechicl.config import Config, flag_of
 from mechicl.data.pixels import first_ids
 from mechicl.evaluate import COLUMNS, table_row
-from mechicl.runs.folder import SHIPPED, RunFolder
+from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
+from mechicl.shipped import SHIPPED
 
 IMAGES = "omniglot-images.safetensors"
 _FEW, _WHOLE_CLASSES = 8, 100

@@ -6,14 +6,13 @@ import torch
 
 from mechicl.analysis.intervals import Bootstrap, Estimate
 from mechicl.analysis.scoring import Scores, score
-from mechicl.data.layout import Layout, Ranks
+from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import Episodes
 from mechicl.episodes.sampler import sample_episodes
 from mechicl.model.hooked import HookedModel
 from mechicl.progress import progress
 
 _BATCH = 128
-_BANDS = ((1, 10), (11, 100), (101, 400), (800, 1200), (3000, 5000))
 
 
 @dataclass(frozen=True)
@@ -27,16 +26,10 @@ class Accuracy:
     outside: Estimate
 
 
-def label_bands(layout: Layout) -> list[Ranks]:
-    """Bands of label rank from the commonest to the 100 rarest, as far as the vocabulary reaches."""
-    bands = {band for band in _BANDS if band[1] <= layout.trained_labels}
-    return sorted(bands | {layout.middle_ranks(), layout.rarest_ranks()})
-
-
 def measure_accuracy(model: HookedModel, episodes: int = 2000, seed: int = 0) -> list[Accuracy]:
     """The paper's four evaluations, with ICL by band of label rank."""
     layout = model.sampler.layout
-    plan: list[tuple[str, Ranks | None]] = [("icl", band) for band in label_bands(layout)]
+    plan: list[tuple[str, Ranks | None]] = [("icl", band) for band in layout.label_bands()]
     plan += [("icl", None), ("icl_trained", layout.middle_ranks()), ("icl_trained", None)]
     plan += [("iwl", band) for band in ((1, min(10, layout.trained)), (11, layout.trained)) if band[0] <= band[1]]
     rows = []
@@ -58,5 +51,5 @@ def accuracy(model: HookedModel, kind: str, ranks: Ranks | None, episodes: int, 
 
 @torch.no_grad()
 def score_model(model: HookedModel, episodes: Episodes, labels_per_class: int = 1) -> Scores:
-    parts = (episodes[start : start + _BATCH] for start in range(0, len(episodes), _BATCH))
+    parts = episodes.split(_BATCH)
     return Scores.join([score(model.query_logits(part.tokens), part, labels_per_class) for part in parts])

@@ -3,41 +3,14 @@
 The query is a different picture from its matches, so TransformerLens's token-equality detectors see nothing here.
 """
 
-import torch
-from jaxtyping import Bool
-from torch import Tensor
-
 import probes
-from mechicl.episodes.batch import POSITIONS, Episodes
+from mechicl.episodes.batch import Episodes
+from mechicl.episodes.patterns import PATTERNS, pattern_masks
 from mechicl.errors import MechiclError
 from mechicl.model.hooked import HookedModel
 
-PATTERNS = {
-    "previous-token": "from a label to the image just before it, among earlier images",
-    "same-class": "from the query to the images of its class, among the context's images",
-    "induction": "from the query to the labels of the images of its class, among all labels",
-}
 ROLE_THRESHOLD = 0.1
 """The score from which a head is said to have a pattern. Untrained heads stay well below it."""
-
-
-def position_groups(device: torch.device | str = "cpu") -> dict[str, Bool[Tensor, " position"]]:
-    position = torch.arange(POSITIONS, device=device)
-    query, label = position == POSITIONS - 1, position % 2 == 1
-    return {"image": ~label & ~query, "label": label, "query": query}
-
-
-def pattern_masks(
-    episodes: Episodes, pattern: str
-) -> tuple[Bool[Tensor, "*episode query key"], Bool[Tensor, "query key"]]:
-    """The targets and the candidates of one of ``PATTERNS``."""
-    image, label, query = position_groups(episodes.tokens.device).values()
-    if pattern == "previous-token":
-        position = torch.arange(POSITIONS, device=label.device)
-        return label[:, None] & (position[:, None] - 1 == position), label[:, None] & image
-    matches = (episodes.classes == episodes.classes[:, -1:]).repeat_interleave(2, dim=1)[:, :POSITIONS]
-    candidates = query[:, None] & {"same-class": image, "induction": label}[pattern]
-    return candidates & matches[:, None], candidates
 
 
 def head_scores(model: HookedModel, episodes: Episodes, pattern: str) -> probes.Result:

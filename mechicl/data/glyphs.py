@@ -8,16 +8,13 @@ from torch import Tensor
 
 from mechicl.data.characters import Characters
 
-CHARACTERS = 1623
-"""As many as Omniglot has, so that every setting means the same on both."""
-
 _DRAWINGS = 20
 _MAX_STROKES = 4
 _POINTS = 24
 _PEN = 0.022
 
 
-def draw_glyphs(size: int, count: int = CHARACTERS) -> Characters:
+def draw_glyphs(size: int, count: int) -> Characters:
     """The first ``count`` of an endless, fixed sequence of characters, with 20 drawings each."""
     pixels = torch.empty(count, _DRAWINGS, size, size, dtype=torch.uint8)
     for index in range(count):

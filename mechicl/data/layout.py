@@ -16,6 +16,8 @@ TRANSFORMS = 8
 Ranks = tuple[int, int]
 """A band of frequency ranks. Rank 1 is the commonest, and both ends are included."""
 
+_BANDS = ((1, 10), (11, 100), (101, 400), (800, 1200), (3000, 5000))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -78,6 +80,11 @@ class Layout:
 
     def rarest_ranks(self) -> Ranks:
         return max(self.trained_labels - 99, 1), self.trained_labels
+
+    def label_bands(self) -> list[Ranks]:
+        """Bands of label rank from the commonest to the 100 rarest, as far as the vocabulary reaches."""
+        bands = {band for band in _BANDS if band[1] <= self.trained_labels}
+        return sorted(bands | {self.middle_ranks(), self.rarest_ranks()})
 
     def _place(self, classes: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
         return torch.where(classes < self.trained, self.classes - 1 - classes, classes - self.trained)

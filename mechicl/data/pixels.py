@@ -12,9 +12,10 @@ _NOISY_COPIES = 20
 
 
 def images_per_class(characters: Characters, layout: Layout, config: Config) -> Int[Tensor, " class"]:
-    """Under pixel noise, a lone drawing gets 20 ids, which stand for different draws of the noise."""
+    """Under pixel noise a drawing has an id for each stored draw. If none is stored, a lone drawing has 20."""
     counts = characters.counts[layout.character_of(torch.arange(layout.classes))].clamp(max=config.exemplars)
-    return counts * _NOISY_COPIES if config.noise > 0 and config.exemplars == 1 else counts
+    copies = config.noise_draws or (_NOISY_COPIES if config.exemplars == 1 else 1)
+    return counts * copies if config.noise > 0 else counts
 
 
 class PixelBank(nn.Module):
@@ -30,7 +31,8 @@ class PixelBank(nn.Module):
         self.size = characters.pixels.shape[-1]
         classes = torch.arange(layout.classes).repeat_interleave(counts)
         exemplar = torch.arange(len(classes)) - first_ids(counts)[classes]
-        source = first_ids(characters.counts)[layout.character_of(classes)] + exemplar % exemplars
+        character = layout.character_of(classes)
+        source = first_ids(characters.counts)[character] + exemplar % characters.counts[character].clamp(max=exemplars)
         grid = torch.arange(self.size**2).view(self.size, self.size)
         turns = [(grid.flip(1) if turn >= 4 else grid).rot90(turn % 4).flatten() for turn in range(TRANSFORMS)]
         self.register_buffer("drawings", characters.pixels.flatten(1), persistent=False)

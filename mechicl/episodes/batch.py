@@ -34,6 +34,10 @@ class Episodes:
     def __getitem__(self, rows: slice | Tensor) -> "Episodes":
         return Episodes(self.tokens[rows], self.classes[rows], self.labels[rows])
 
+    def split(self, size: int) -> list["Episodes"]:
+        """Batches of at most ``size`` episodes."""
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
     @property
     def answers(self) -> Int[Tensor, "episode 2"]:
         """The right label, and the first other label of the context: in an ICL episode, the only other one."""

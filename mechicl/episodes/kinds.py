@@ -1,6 +1,6 @@
 """The names of episodes and counterfactuals, apart from torch so that ``--help`` can list them."""
 
-KINDS = ("bursty", "non_bursty", "icl", "icl_trained", "iwl")
+KINDS = ("bursty", "non_bursty", "icl", "icl_trained", "iwl", "flipped", "label_only")
 
 COUNTERFACTUALS = {
     "swap-labels": "the two labels change places, so the other label becomes right",

@@ -12,6 +12,7 @@ from mechicl.data.layout import Layout, Ranks
 from mechicl.data.pixels import first_ids
 from mechicl.episodes.batch import PAIRS, Episodes, interleave
 from mechicl.episodes.kinds import KINDS
+from mechicl.episodes.repetition import slot_pattern, spaced_points
 from mechicl.errors import MechiclError
 from mechicl.seeds import stream
 
@@ -43,6 +44,7 @@ class Sampler(nn.Module):
     bursty_images: Tensor
     bursty_labels: Tensor
     icl_class: Tensor
+    exact_class: Tensor
 
     def __init__(self, layout: Layout, counts: Int[Tensor, " class"], config: Config) -> None:
         super().__init__()
@@ -50,7 +52,9 @@ class Sampler(nn.Module):
         mass = (torch.arange(layout.trained, 0, -1, dtype=torch.float64) ** -config.alpha).cumsum(0)
         thresholds = (mass[:-1] / mass[-1] * _RESOLUTION).long()
         buffers = {"counts": counts, "starts": first_ids(counts) + layout.labels, "thresholds": thresholds}
-        for name, value in (buffers | {name: torch.tensor(slots) for name, slots in _PATTERNS.items()}).items():
+        patterns = _PATTERNS | {"exact_class": slot_pattern(config.supports)}
+        self.longest_arc = int(_RESOLUTION / mass[-1]) + _RESOLUTION // 10**9
+        for name, value in (buffers | {name: torch.tensor(slots) for name, slots in patterns.items()}).items():
             self.register_buffer(name, value, persistent=False)
 
     @property
@@ -67,29 +71,46 @@ class Sampler(nn.Module):
             raise MechiclError(f"Cannot sample {n!r} episodes: ask for a whole number, 1 or more.")
         if label_ranks is not None and kind not in ("icl", "icl_trained"):
             raise MechiclError(f"{kind!r} episodes keep their trained labels: label_ranks is for icl and icl_trained.")
-        if class_ranks is not None and kind not in ("iwl", "icl_trained"):
-            raise MechiclError(f"{kind!r} episodes choose their own classes: class_ranks is for iwl and icl_trained.")
+        if class_ranks is not None and kind in ("bursty", "non_bursty", "icl"):
+            raise MechiclError(f"{kind!r} episodes choose their own classes: leave class_ranks out.")
         if kind in ("bursty", "non_bursty"):
             return self.mixture(n, rng, p_bursty=float(kind == "bursty"))
         classes = range(self.layout.trained) if class_ranks is None else self.layout.classes_at(class_ranks)
         if kind == "iwl":
             return self.iwl(n, rng, classes)
+        if kind in ("flipped", "label_only"):
+            return self.own_labels(n, rng, classes if class_ranks else None, flipped=kind == "flipped")
         labels = range(2) if label_ranks is None else self.layout.labels_at(label_ranks)
         return self.icl(n, rng, self.layout.heldout if kind == "icl" else classes, labels)
 
     def mixture(
-        self, n: int, rng: Generator, p_bursty: float, p_repeat: float = 0.0, p_relabel: float = 0.0
+        self,
+        n: int,
+        rng: Generator,
+        p_bursty: float,
+        p_repeat: float = 0.0,
+        p_relabel: float = 0.0,
+        shift: Int[Tensor, "n 1"] | None = None,
     ) -> Episodes:
-        """Training episodes. Classes come from the Zipf law with replacement, so the bursty two can coincide."""
+        """Training episodes. Classes come from the Zipf law with replacement, so the bursty two can coincide.
+
+        Under ``config.supports`` those of a bursty episode all differ. ``shift`` moves the classes along the ranks.
+        """
         draws = self._zipf((n, _SLOTS), rng)
         bursty = self._coin(p_bursty, n, rng)
-        classes = torch.where(bursty, draws[:, self.bursty_class], draws)
-        images = self.images(classes, rng, torch.where(bursty, self.bursty_images, self.own))
-        repeat = bursty & self._coin(p_repeat, n, rng) & (self.bursty_class < 2)
-        images = torch.where(repeat, images[:, self.bursty_class.clamp(max=1) * 3], images)
-        labels = self._labels(classes, rng, torch.where(bursty, self.bursty_labels, 0))
+        pattern, source = self.bursty_class, draws
+        if supports := self.config.supports:
+            points = spaced_points(n, max(slot_pattern(supports)) + 1, self.longest_arc, _RESOLUTION, rng, self.device)
+            pattern, source = self.exact_class, torch.searchsorted(self.thresholds, points, right=True)
+        classes = torch.where(bursty, source[:, pattern], draws)
+        if shift is not None:
+            classes = (classes + shift) % self.layout.trained
+        images = self.images(classes, rng, torch.where(bursty, 0 if supports else self.bursty_images, self.own))
+        repeat = bursty & self._coin(p_repeat, n, rng) & (pattern < 2)
+        images = torch.where(repeat, images[:, pattern.clamp(max=1) * (supports or 3)], images)
+        labels = self._labels(classes, rng, None if supports else torch.where(bursty, self.bursty_labels, 0))
         if p_relabel:
-            relabel = bursty & self._coin(p_relabel, n, rng) & (self.bursty_class < 2)
+            relabel = bursty & self._coin(p_relabel, n, rng) & (pattern < 2)
             labels = torch.where(relabel, self._random_labels(classes, rng), labels)
         return self._shuffled(images, classes, labels, rng)
 
@@ -105,6 +126,27 @@ class Sampler(nn.Module):
         others = classes if len(classes) > 1 else range(self.layout.trained)
         shown = torch.cat([self.other_than(query, others, PAIRS, rng), query], dim=1)
         return self._shuffled(self.images(shown, rng), shown, self._labels(shown, rng), rng)
+
+    def own_labels(self, n: int, rng: Generator, classes: range | None, flipped: bool) -> Episodes:
+        """Two training classes' labels, four times each: on each other's images, or on those of two further classes.
+
+        The two come evenly from ``classes``, or else by the Zipf law. Either is as likely to be the query's.
+        """
+        trained = range(self.layout.trained)
+        if classes is None:
+            first, second = self._zipf((n, 2), rng).split(1, dim=1)
+            pair = torch.cat([first, second.where(second != first, self.other_than(first, trained, 1, rng))], dim=1)
+            pair = torch.where(self._coin(0.5, n, rng), pair, pair.flip(1))
+        else:
+            pair = self.two_of(classes, n, rng, "classes")
+        shown, named = pair[:, self.icl_class], self._labels(pair.flip(1) if flipped else pair, rng)[:, self.icl_class]
+        if not flipped:
+            if len(trained) < 4:
+                raise MechiclError("A label_only episode needs four training classes: train with more --classes.")
+            for _ in range(2):
+                pair = torch.cat([pair, self.other_than(pair, trained, 1, rng)], dim=1)
+            shown = torch.where(self.own == PAIRS, shown, pair[:, 2 + self.icl_class])
+        return self._shuffled(self.images(shown, rng), shown, named, rng)
 
     def two_of(self, ids: range, n: int, rng: Generator, noun: str) -> Int[Tensor, "n 2"]:
         if len(ids) < 2:
@@ -188,5 +230,9 @@ def sample_episodes(
     - ``icl``: two held-out classes, under labels 0 and 1 or two labels from ``label_ranks``.
     - ``icl_trained``: the same with two training classes, from ``class_ranks`` if given.
     - ``iwl``: training classes from ``class_ranks`` under their own labels; the query's class is not in the context.
+    - ``flipped``: two training classes under each other's labels. The answer is the context's, against the weights'.
+    - ``label_only``: the query's own label and another are in the context, on images of other classes.
+
+    The last two draw their classes evenly from ``class_ranks``, or else by the Zipf law.
     """
     return sampler_of(model).sample(kind, n, stream(seed, kind, device=model.cfg.device), label_ranks, class_ranks)

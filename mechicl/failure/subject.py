@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechicl.analysis.accuracy import label_bands
 from mechicl.analysis.heads import head_scores, ranked_heads
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import Episodes
@@ -39,7 +38,7 @@ class Subject:
 
     def __init__(self, model: HookedModel, seed: int) -> None:
         self.model, self.seed, self.layout = model, seed, model.sampler.layout
-        self.bands = [Band(ranks, self.layout.labels_at(ranks)) for ranks in label_bands(self.layout)]
+        self.bands = [Band(ranks, self.layout.labels_at(ranks)) for ranks in self.layout.label_bands()]
         self.unseen = Band(None, range(self.layout.trained_labels, self.layout.labels))
         self.anchor = next(band for band in self.bands if band.ranks == self.layout.middle_ranks())
         batch = sample_episodes(model, "icl", _CALIBRATION_EPISODES, seed=seed, label_ranks=self.anchor.ranks)

@@ -13,15 +13,9 @@ from filelock import FileLock, Timeout
 from mechicl.config import Config
 from mechicl.errors import MechiclError
 from mechicl.runs.storage import FORMAT, PARTIAL, read_json, write_bytes, write_json
+from mechicl.shipped import SHIPPED, shipped_names
 
-_PACKAGE = Path(__file__).parent.parent
-# The wheel carries the checkpoints inside the package, and a clone beside it.
-SHIPPED = _PACKAGE / "checkpoints" if (_PACKAGE / "checkpoints").is_dir() else _PACKAGE.parent / "checkpoints"
 _LOCK = ".lock"
-
-
-def shipped_names() -> list[str]:
-    return sorted(path.parent.name for path in SHIPPED.glob("*/config.json"))
 
 
 @dataclass(frozen=True)

@@ -11,21 +11,29 @@ from mechicl.config import Config
 from mechicl.model.encoder import Encoder
 from mechicl.model.fast_encoder import encode
 from mechicl.model.fast_transformer import FastTransformer
+from mechicl.model.recurrent import Recurrent
 from mechicl.model.shape import Weights, initial_weights, prefixed
 from mechicl.runs.images import StoredImages
 from mechicl.seeds import stream
 
 
 class Network(nn.Module):
-    """The encoder, the Transformer and the images that they read, all on one device."""
+    """The encoder, the Transformer and the images that they read, all on one device.
+
+    A recurrent baseline stands in for the Transformer under the same name, which stored states depend on.
+    """
 
     embeddings: Tensor | None
 
     def __init__(self, config: Config, images: StoredImages, bf16: bool) -> None:
         super().__init__()
         self.config, self.layout, self.bf16 = config, images.layout(config), bf16
-        weights = initial_weights(config, self.layout.labels, stream(config.seed, "transformer"))
-        self.transformer = FastTransformer(weights, config.layers)
+        labels, rng = self.layout.labels, stream(config.seed, "transformer")
+        self.transformer = (
+            FastTransformer(initial_weights(config, labels, rng), config.layers)
+            if config.architecture == "transformer"
+            else Recurrent(config, labels, rng)
+        )
         self.encoder = Encoder(config.image_size, config.invert, stream(config.seed, "encoder"))
         self.encoder.load_state_dict(images.encoder)
         self.encoder.requires_grad_(config.joint).train(config.joint)
@@ -47,9 +55,12 @@ class Network(nn.Module):
         """The logits at the query, from what ``fetch`` returned."""
         # Autocast's cache of cast weights would go stale inside a CUDA graph.
         with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
-            if self.bank is not None:
-                images = encode(self.encoder, images.flatten(0, 1)).unflatten(0, labels.shape)
-            return self.transformer(images.float(), labels).float()
+            return self.transformer(self.vectors(images), labels).float()
+
+    def vectors(self, images: Float[Tensor, "n 9 ..."]) -> Float[Tensor, "n 9 d_model"]:
+        if self.bank is None:
+            return images
+        return encode(self.encoder, images.flatten(0, 1)).unflatten(0, images.shape[:2]).float()
 
     def loss(self, images: Float[Tensor, "n 9 ..."], labels: Int[Tensor, "n 9"]) -> Float[Tensor, ""]:
         return F.cross_entropy(self(images, labels), labels[:, -1])

@@ -19,23 +19,38 @@ from mechicl.training.pretrain import embed_all, pretrain
 class Ingredients:
     """What a run reads from outside its folder. Reading it first means that bad input leaves no folder behind."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, characters: Characters | None = None) -> None:
         self.config = config
-        self.characters = load_characters(config)
+        self.characters = characters or load_characters(config)
         self.layout = Layout.plan(config, len(self.characters.counts))
         self.borrowed = _borrow_encoder(config, self.characters) if config.encoder else None
+        self.counts = images_per_class(self.characters, self.layout, config)
 
-    def prepare(self, device: torch.device) -> StoredImages:
-        config, characters = self.config, self.characters
-        counts = images_per_class(characters, self.layout, config)
-        bank = PixelBank(characters, self.layout, counts, config.exemplars).to(device)
-        encoder = Encoder(config.image_size, config.invert, stream(config.seed, "encoder")).to(device)
+    def encoder(self, device: torch.device) -> Weights:
+        """The encoder's weights when the Transformer starts: borrowed, pre-trained or, for a joint run, random."""
+        config = self.config
         if self.borrowed is not None:
-            encoder.load_state_dict(self.borrowed)
-        elif config.encoder_steps or not config.joint:
-            pretrain(encoder, bank, characters, config)
-        kept = (None, characters) if config.trains_on_pixels else (embed_all(encoder, bank).cpu(), None)
-        return StoredImages(counts, self.layout.transforms, characters.fingerprint, encoder.cpu().state_dict(), *kept)
+            return self.borrowed
+        encoder = self._new_encoder(device)
+        if config.encoder_steps or not config.joint:
+            pretrain(encoder, self._bank(device), self.characters, config)
+        return encoder.cpu().state_dict()
+
+    def prepare(self, device: torch.device, weights: Weights | None = None) -> StoredImages:
+        """``weights`` are what ``encoder`` returned, for a caller that has kept them."""
+        config, characters, weights = self.config, self.characters, weights or self.encoder(device)
+        embeddings = None
+        if not config.trains_on_pixels:
+            (encoder := self._new_encoder(device)).load_state_dict(weights)
+            embeddings = embed_all(encoder, self._bank(device), config).cpu()
+        pixels = characters if config.trains_on_pixels else None
+        return StoredImages(self.counts, self.layout.transforms, characters.fingerprint, weights, embeddings, pixels)
+
+    def _new_encoder(self, device: torch.device) -> Encoder:
+        return Encoder(self.config.image_size, self.config.invert, stream(self.config.seed, "encoder")).to(device)
+
+    def _bank(self, device: torch.device) -> PixelBank:
+        return PixelBank(self.characters, self.layout, self.counts, self.config.exemplars).to(device)
 
 
 def _borrow_encoder(config: Config, characters: Characters) -> Weights:

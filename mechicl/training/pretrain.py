@@ -46,7 +46,7 @@ def pretrain(encoder: Encoder, bank: PixelBank, characters: Characters, config: 
     def batch() -> Float[Tensor, "image size size"]:
         character, exemplar, transform = draw_pairs(usable, config.heldout_characters, rng)
         pixels = bank.render((starts[character] + exemplar).to(device), transform.to(device)).flatten(0, 1)
-        return pixels + config.noise * torch.randn(pixels.shape, generator=rng).to(device) if config.noise else pixels
+        return _noisy(pixels, config.noise, rng)
 
     # Spread out, so that they share the stream with fast and slow sinusoids alike.
     channels = torch.arange(config.encoder_channels) * D_MODEL // config.encoder_channels
@@ -69,6 +69,10 @@ def pretrain(encoder: Encoder, bank: PixelBank, characters: Characters, config: 
         encoder.gain.mul_(_OUTPUT_STD / (outputs - encoder.centre).std())
 
 
+def _noisy(pixels: Float[Tensor, "*shape"], std: float, rng: Generator) -> Float[Tensor, "*shape"]:
+    return pixels + std * torch.randn(pixels.shape, generator=rng).to(pixels.device) if std else pixels
+
+
 def _contrastive_loss(outputs: Float[Tensor, "image d_model"]) -> Float[Tensor, ""]:
     first, second = F.normalize(outputs - outputs.mean(dim=0), dim=1).chunk(2)
     similarity = _SHARPNESS * first @ second.T
@@ -77,12 +81,12 @@ def _contrastive_loss(outputs: Float[Tensor, "image d_model"]) -> Float[Tensor, 
 
 
 @torch.no_grad()
-def embed_all(encoder: Encoder, bank: PixelBank) -> Float[Tensor, "image d_model"]:
+def embed_all(encoder: Encoder, bank: PixelBank, config: Config) -> Float[Tensor, "image d_model"]:
     """The frozen encoder's output for every image id, in half precision."""
     ids = torch.arange(len(bank.source), device=bank.source.device)
-    rows = []
+    rows, rng = [], stream(config.seed, "stored noise")
     with progress(f"Embedding {len(ids):,} images", len(ids)) as advance:
         for part in ids.split(max(1, _PIXELS_PER_BATCH // bank.size**2)):
-            rows.append(encode(encoder.eval(), bank(part)).half())
+            rows.append(encode(encoder.eval(), _noisy(bank(part), config.noise, rng)).half())
             advance(len(part))
     return torch.cat(rows)

@@ -1,23 +1,25 @@
 """Training into a run folder, from its start or from its last saved state."""
 
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from mechicl.config import Config
-from mechicl.data.sources import NAMED_SOURCES
 from mechicl.devices import resolve_device
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
-from mechicl.runs.folder import RunFolder, shipped_names
+from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.training.interrupts import Stopped, on_signals
 from mechicl.training.logs import describe, require_tensorboard, save_curves, tensorboard_log
 from mechicl.training.options import Options
 from mechicl.training.prepare import Ingredients
 from mechicl.training.trainer import Trainer, wants_bf16
+
+
+class Diverged(MechiclError):
+    """The loss stopped being finite. Resuming would only repeat that."""
 
 
 def start(config: Config, out: Path, options: Options) -> RunFolder:
@@ -28,14 +30,14 @@ def start(config: Config, out: Path, options: Options) -> RunFolder:
     ingredients = Ingredients(config)
     with folder.locked():
         folder.require_unused()
-        folder.write_config(_anchored(config))
+        folder.write_config(config.anchored())
         _prepare(folder, ingredients, device, options)
         del ingredients
         _Run(folder, config, device, options).finish()
     return folder
 
 
-def resume(path: Path, options: Options) -> RunFolder:
+def resume(path: Path, options: Options, plot: bool = True) -> RunFolder:
     """Continues from the last saved state, or from the beginning if none was saved."""
     folder = RunFolder(path)
     if not folder.config_file.is_file():
@@ -47,7 +49,7 @@ def resume(path: Path, options: Options) -> RunFolder:
     with folder.locked():
         if not folder.images_file.exists() and not folder.state_file.exists():
             _prepare(folder, Ingredients(config), device, options)
-        _Run(folder, config, device, options).finish()
+        _Run(folder, config, device, options).finish(plot)
     return folder
 
 
@@ -69,15 +71,6 @@ def _checked_device(config: Config, options: Options) -> torch.device:
     return device
 
 
-def _anchored(config: Config) -> Config:
-    """With absolute paths, so that the run resumes from any working directory."""
-    if config.data not in NAMED_SOURCES:
-        config = replace(config, data=str(Path(config.data).expanduser().resolve()))
-    if config.encoder and config.encoder not in shipped_names():
-        config = replace(config, encoder=str(Path(config.encoder).expanduser().resolve()))
-    return config
-
-
 class _Run:
     def __init__(self, folder: RunFolder, config: Config, device: torch.device, options: Options) -> None:
         self.folder, self.config, self.options = folder, config, options
@@ -88,7 +81,7 @@ class _Run:
         self.snapshots = {config.steps * index // kept for index in range(kept + 1)} if kept else set()
         self.resume_command = options.resume_command(folder.path)
 
-    def finish(self) -> None:
+    def finish(self, plot: bool = True) -> None:
         trainer, config = self.trainer, self.config
         signals: list[int] = []
         doing = f"Training on {trainer.device}" if trainer.step < config.steps else "Already finished; nothing to train"
@@ -113,11 +106,12 @@ class _Run:
                     self._write(state=saving)
                 if stopping and not last:
                     raise Stopped(f"Saved at step {self.saved}. To continue: {self.resume_command}", signals[0])
-            save_curves(trainer.rows, self.folder.plot_file)
+            if plot:
+                save_curves(trainer.rows, self.folder.plot_file)
 
     def _require_finite(self) -> None:
         if not self.trainer.is_finite():
-            raise MechiclError(
+            raise Diverged(
                 f"The loss is not finite by step {self.trainer.step}. {self.folder.path} keeps the last good state, "
                 f"of step {self.saved}: train again with a lower --learning-rate or more --warmup-steps."
             )

@@ -52,20 +52,26 @@ class Trainer:
         if place == 0:
             self.update.flush_moments()
         if place == 0 or self._drawn is None:
-            rng = stream(config.seed, "episodes", draw, device=self.device)
-            self._drawn = self.sampler.mixture(
-                _STEPS_PER_DRAW * config.batch_size, rng, config.p_bursty, config.p_repeat, config.p_relabel
-            )
+            self._drawn = self.draw(draw)
         batch = self._drawn[place * config.batch_size : (place + 1) * config.batch_size]
         images = self.network.fetch(batch.tokens, stream(config.seed, "noise", self.step, device=self.device))
         self.step += 1
         self.update(images, batch.labels, learning_rate(config, self.step))
 
+    def draw(self, number: int) -> Episodes:
+        """The episodes of the ``number``-th hundred steps. Cycling ranks go round once in the run."""
+        config, n, shift = self.config, _STEPS_PER_DRAW * self.config.batch_size, None
+        if config.cycle_ranks:
+            seen = number * n + torch.arange(n, device=self.device)[:, None]
+            shift = seen * config.classes // (config.steps * config.batch_size)
+        rng = stream(config.seed, "episodes", number, device=self.device)
+        return self.sampler.mixture(n, rng, config.p_bursty, config.p_repeat, config.p_relabel, shift)
+
     def record(self, seconds: float) -> dict[str, Any]:
         """Adds a row of metrics, with the mean loss since the last."""
         loss = self.update.loss_sum.item() / (self.step - (self.rows[-1]["step"] if self.rows else 0))
         self.update.loss_sum.zero_()
-        accuracies = measure(self.network, self.sampler, self.config)
+        accuracies = measure(self.network, self.sampler, self.config.eval_episodes)
         self.rows.append({"step": self.step, "seconds": round(seconds, 1), "loss": loss} | accuracies)
         return self.rows[-1]
 

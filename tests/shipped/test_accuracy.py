@@ -4,7 +4,7 @@ from torch.testing import assert_close
 import mechicl
 from mechicl.analysis.accuracy import accuracy
 from mechicl.episodes.kinds import KINDS
-from mechicl.runs.folder import SHIPPED
+from mechicl.shipped import SHIPPED
 
 NAMES = {"omniglot-zipf": (12, 1.0), "omniglot-zipf-2l": (2, 1.0), "omniglot-uniform": (12, 0.0)}
 

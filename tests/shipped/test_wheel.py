@@ -14,7 +14,7 @@ def test_the_wheel_carries_the_checkpoints_and_works_elsewhere(tmp_path, command
         assert "mechicl/page/report.html" in wheel.namelist()
         wheel.extractall(tmp_path / "site")
     installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    where = [sys.executable, "-c", "from mechicl.runs.folder import SHIPPED; print(SHIPPED)"]
+    where = [sys.executable, "-c", "from mechicl.shipped import SHIPPED; print(SHIPPED)"]
     assert subprocess.check_output(where, cwd=tmp_path, env=installed, text=True).startswith(str(tmp_path))
     done = command("patch", "--layer", 1, "--episodes", 16, "--json", env=installed)
     assert json.loads(done.stdout)["result"]["baselines"]["clean"] > 1

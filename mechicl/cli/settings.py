@@ -1,0 +1,32 @@
+"""A flag for every setting, shared by the commands that train."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from mechicl.cli.command import Parser
+from mechicl.config import Config, flag_of
+from mechicl.training.options import Options
+
+
+def add_settings(parser: Parser, description: str) -> None:
+    parser.add_number("--save-every", Options.save_every, 1, 10**9, "steps between saves of the state")
+    parser.add_argument("--compile", action="store_true", help="compile the step; on a GPU, replay it as a CUDA graph")
+    parser.add_argument("--tensorboard", action="store_true", help="also log the metrics to RUN/tensorboard")
+    group = parser.add_argument_group("settings", description)
+    for setting in fields(Config):
+        flag, help = flag_of(setting.name), f"{setting.metadata['help']} [{setting.default}]".removesuffix(" []")
+        if isinstance(setting.default, bool):
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=help)
+        else:
+            kind = type(setting.default)
+            metavar = "|".join(setting.metadata["choices"]) or {int: "N", float: "X"}.get(kind, "NAME|PATH")
+            group.add_argument(flag, type=kind, metavar=metavar, help=help)
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {field.name: value for field in fields(Config) if (value := getattr(args, field.name)) is not None}
+
+
+def given_options(args: argparse.Namespace) -> Options:
+    return Options(args.device, args.save_every, args.compile, args.tensorboard)

@@ -1,0 +1,72 @@
+"""The paper's recurrent baselines: a stacked LSTM or vanilla RNN where the Transformer's blocks were."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Generator, Tensor, nn
+
+from mechicl.config import Config
+from mechicl.episodes.batch import interleave
+from mechicl.model.shape import D_MODEL, EPS, Weights, initial_weights, sinusoids, truncated_normal
+from mechicl.model.size import hidden_width
+
+# The hooked model's names for what both have.
+_SHARED = {
+    "W_E": "embed.W_E",
+    "w_final": "ln_final.w",
+    "b_final": "ln_final.b",
+    "W_U": "unembed.W_U",
+    "b_U": "unembed.b_U",
+}
+
+
+class Recurrent(nn.Module):
+    """The label tables, positions and final LayerNorm are the Transformer's, and start as its would.
+
+    A wider state is projected back to 64 before the LayerNorm, so that the label tables keep their size.
+    """
+
+    W_E: nn.Parameter
+    w_final: nn.Parameter
+    b_final: nn.Parameter
+    W_U: nn.Parameter
+    b_U: nn.Parameter
+    W_pos: Tensor
+
+    def __init__(self, config: Config, labels: int, rng: Generator) -> None:
+        super().__init__()
+        shared, width = initial_weights(config, labels, rng), hidden_width(config)
+        for name, stored in _SHARED.items():
+            self.register_parameter(name, nn.Parameter(shared[stored]))
+        self.register_buffer("W_pos", sinusoids(), persistent=False)
+        lstm = config.architecture == "lstm"
+        with torch.random.fork_rng(devices=[]):
+            self.cells = (
+                nn.LSTM(D_MODEL, width, config.layers, batch_first=True)
+                if lstm
+                else nn.RNN(D_MODEL, width, config.layers, nonlinearity="relu", batch_first=True)
+            )
+            self.project = nn.Identity() if width == D_MODEL else nn.Linear(width, D_MODEL)
+        for module in (self.cells, self.project):
+            for name, parameter in module.named_parameters():
+                shape = tuple(parameter.shape)
+                parameter.data = truncated_normal(shape, shape[1] ** -0.5, rng) if "weight" in name else parameter * 0
+                if name.startswith("bias_hh"):
+                    # PyTorch has two biases a gate and the paper one. The spare holds the usual 1 on the forget gate.
+                    parameter.requires_grad_(False)[width : 2 * width] = 1.0
+
+    def weights(self) -> Weights:
+        """Views of the parameters under the names that checkpoints use."""
+        return {_SHARED.get(name, name): value for name, value in self.named_parameters()}
+
+    def load_weights(self, weights: Weights) -> None:
+        self.load_state_dict({name: weights[_SHARED.get(name, name)] for name, _ in self.named_parameters()})
+
+    def states(self, vectors: Float[Tensor, "n pos d_model"]) -> Float[Tensor, "n pos width"]:
+        return self.cells(vectors + self.W_pos[: vectors.shape[1]])[0]
+
+    def logits(self, states: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape label"]:
+        return F.layer_norm(self.project(states), (D_MODEL,), self.w_final, self.b_final, EPS) @ self.W_U + self.b_U
+
+    def forward(self, images: Float[Tensor, "n 9 d_model"], labels: Int[Tensor, "n 9"]) -> Float[Tensor, "n label"]:
+        return self.logits(self.states(interleave(images, F.embedding(labels[:, :-1], self.W_E)))[:, -1])

@@ -1,0 +1,1 @@
+"""Many runs at once: studies, the jobs that train them, and their tables."""

@@ -1,0 +1,96 @@
+"""Seeing a sweep's runs through."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from mechicl.config import Config
+from mechicl.model.size import flops_per_step
+from mechicl.progress import progress, say
+from mechicl.sweeps.executors import Executor
+from mechicl.sweeps.plan import Run
+from mechicl.sweeps.store import Store
+from mechicl.training.interrupts import Stopped, on_signals
+from mechicl.training.prepare import Ingredients
+
+_SECONDS_BETWEEN_LINES = 60
+_ENCODER_FLOPS_PER_PIXEL = 40_000
+"""For each pixel of one image of an episode, set so that a step through the encoder weighs about what it takes."""
+
+
+def check_data(runs: list[Run], store: Store) -> None:
+    """Reads each data set once, so that data which cannot serve some run is refused before any starts."""
+    pending = [run.config for run in runs if not store.summary_file(run.key).exists()]
+    for path, first in {store.characters_file(config): config for config in pending}.items():
+        characters = store.characters(first)
+        for config in pending:
+            if store.characters_file(config) == path:
+                Ingredients(config, characters)
+
+
+def complete(runs: list[Run], store: Store, executor: Executor, on_finish: Callable[[], None]) -> dict[Run, str]:
+    """Trains the runs that are not finished, and returns those that failed, each with its cause."""
+    distinct = {run.key: run for run in reversed(runs)}
+    pending = {run.key: distinct[run.key] for run in runs if not store.summary_file(run.key).exists()}
+    say(f"{len(distinct)} runs in {store.path}: {len(distinct) - len(pending)} finished, {len(pending)} to train.")
+    if not pending:
+        return {}
+    store.create()
+    for key in pending:
+        store.error_file(key).unlink(missing_ok=True)
+    clock, signals, failed = _Clock(pending, store), list[int](), {}
+    with on_signals(signals.append), progress("Sweeping", clock.total) as advance:
+        executor.submit({key: run.config for key, run in pending.items()})
+        while pending and not signals:
+            ended = pending.keys() - executor.unfinished()
+            advance(clock.update(ended))
+            for key in sorted(ended):
+                run, summary = pending.pop(key), store.summary(key)
+                if summary is None:
+                    error = store.error_file(key)
+                    cause = error.read_text("utf-8") if error.exists() else "Its job was killed or cancelled."
+                    failed[run] = f"{cause} Log: {executor.log_of(key)}"
+                outcome = f"{summary['status']} at step {summary['steps']}" if summary else f"FAILED. {failed[run]}"
+                say(f"[{len(distinct) - len(pending)}/{len(distinct)}] {run}: {outcome}")
+            if ended:
+                on_finish()
+            if pending:
+                clock.report(len(pending), now=bool(ended))
+                time.sleep(0.25)
+        if pending:
+            raise Stopped(f"{executor.leave()} The same command continues the sweep.", signals[0])
+    return failed
+
+
+class _Clock:
+    """Estimates the time left from the arithmetic done so far and the arithmetic to come."""
+
+    def __init__(self, runs: dict[str, Run], store: Store) -> None:
+        self.store, self.began = store, time.monotonic()
+        self.configs = {key: run.config for key, run in runs.items()}
+        self.left = {key: self._work_left(key) for key in runs}
+        self.total, self.spoke, self.read = sum(self.left.values()), self.began, self.began
+
+    def update(self, ended: set[str]) -> int:
+        """Returns the work done since the last call."""
+        before = sum(self.left.values())
+        self.left = {key: work for key, work in self.left.items() if key not in ended}
+        if time.monotonic() - self.read > 5:
+            self.left, self.read = {key: self._work_left(key) for key in self.left}, time.monotonic()
+        return before - sum(self.left.values())
+
+    def report(self, runs: int, now: bool) -> None:
+        left, moment = sum(self.left.values()), time.monotonic()
+        if now or moment - self.spoke > _SECONDS_BETWEEN_LINES:
+            self.spoke, done = moment, self.total - left
+            estimate = f"about {timedelta(seconds=round((moment - self.began) * left / done))}" if done > 0 else "time"
+            say(f"  {runs} to go, {estimate} left{'' if done > 0 else ' not yet known'}")
+
+    def _work_left(self, key: str) -> int:
+        config = self.configs[key]
+        return (config.steps - self.store.step(key)) * _work_per_step(config) + 1
+
+
+def _work_per_step(config: Config) -> int:
+    pixels = config.trains_on_pixels * config.batch_size * config.image_size**2
+    return flops_per_step(config, config.classes * config.labels_per_class) + pixels * _ENCODER_FLOPS_PER_PIXEL

@@ -1,0 +1,90 @@
+"""One run of a sweep, as the process that submitit starts carries it out."""
+
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from filelock import FileLock
+from submitit.helpers import DelayedSubmission
+
+from mechicl.cli.allocator import keep_freed_memory
+from mechicl.config import Config
+from mechicl.devices import resolve_device
+from mechicl.errors import MechiclError
+from mechicl.runs.storage import write_bytes, write_json
+from mechicl.sweeps.plan import key_of
+from mechicl.sweeps.store import Store
+from mechicl.sweeps.summary import summarise
+from mechicl.training.interrupts import Stopped, on_signals
+from mechicl.training.options import Options
+from mechicl.training.run import Diverged, resume
+
+_WAIT_FOR_SLURM = 120
+
+
+@dataclass(frozen=True)
+class Job:
+    """Calling it again continues the run, so a requeued job needs no state of its own.
+
+    ``gpus`` is a local job's CUDA_VISIBLE_DEVICES, which submitit would blank. Slurm sets its own.
+    """
+
+    config: Config
+    store: Store
+    options: Options
+    threads: int
+    gpus: str | None = None
+
+    def __call__(self) -> None:
+        if self.gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus
+        keep_freed_memory()
+        torch.set_num_threads(self.threads)
+        key, timed_out = key_of(self.config), []
+
+        def stop(number: int) -> None:
+            raise Stopped("Stopped.", number)
+
+        def save_first(number: int, frame: Any) -> None:
+            timed_out.append(number)
+            signal.raise_signal(signal.SIGTERM)
+
+        # submitit requeues on this signal, which Slurm sends shortly before the time limit.
+        requeue = signal.signal(signal.SIGUSR2, save_first)
+        try:
+            with on_signals(stop), FileLock(self.store.logs / f"{key}.lock"):
+                if not self.store.summary_file(key).exists():
+                    self._train(key)
+        except Stopped as stopped:
+            print(stopped, file=sys.stderr)
+            if timed_out and callable(requeue):
+                requeue(signal.SIGUSR2, None)
+            # Slurm requeues a job that it pre-empts, but not one that has ended by itself in the meantime.
+            deadline = time.monotonic() + _WAIT_FOR_SLURM * (os.environ.get("SUBMITIT_EXECUTOR") == "slurm")
+            while time.monotonic() < deadline:
+                time.sleep(1)
+            sys.exit(stopped.exit_status)
+        except Exception as error:
+            cause = str(error) if isinstance(error, MechiclError) else f"{type(error).__name__}: {error}"
+            write_bytes(self.store.error_file(key), cause.encode())
+            raise
+
+    def checkpoint(self) -> DelayedSubmission:
+        return DelayedSubmission(self)
+
+    def _train(self, key: str) -> None:
+        folder, device = self.store.folder(key), resolve_device(self.options.device)
+        images = self.store.images_file(self.config, device)
+        if not folder.config_file.exists():
+            folder.path.mkdir(exist_ok=True)
+            folder.write_config(self.config, f"../../inputs/{images.name}")
+        try:
+            resume(folder.path, self.options, plot=False)
+            status = "finished"
+        except Diverged:
+            status = "diverged"
+        write_json(self.store.summary_file(key), {"status": status} | summarise(folder, device))

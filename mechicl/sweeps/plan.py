@@ -1,0 +1,84 @@
+"""From studies and a user's settings to the runs that they need."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mechicl.config import PRESETS, Config
+from mechicl.errors import MechiclError, nearest
+from mechicl.sweeps.studies import Settings, Study, grid, recipe, studies
+
+OWN_GRID = "grid"
+
+
+@dataclass(frozen=True)
+class Run:
+    """``varied`` names the settings that tell this run from the others of its study."""
+
+    study: str
+    config: Config
+    varied: tuple[str, ...]
+
+    @property
+    def key(self) -> str:
+        """The name of its folder. Studies that need the same run share it."""
+        return key_of(self.config)
+
+    @property
+    def condition(self) -> str:
+        return " ".join(f"{name}={getattr(self.config, name)}" for name in self.varied) or "all"
+
+    def __str__(self) -> str:
+        return f"{self.study} {self.condition} seed={self.config.seed}"
+
+
+def key_of(config: Config, ignoring: Collection[str] = ()) -> str:
+    """Settings at their defaults are left out, so that the key outlives the adding of new ones."""
+    defaults = asdict(Config())
+    changed = {
+        name: type(defaults[name])(value)
+        for name, value in asdict(config).items()
+        if value != defaults[name] and name not in ignoring
+    }
+    return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def choose(names: Sequence[str], preset: str) -> dict[str, Study]:
+    """The named studies, all of them for ``all``, or an empty one to hang a grid on for none."""
+    known = studies(preset)
+    for name in names:
+        if name not in (*known, "all"):
+            raise MechiclError(
+                f"There is no study {name!r}: the nearest is {nearest(name, known)!r}. "
+                f"Use {', '.join(known)} or all, or give your own --grid."
+            )
+    if not names:
+        return {OWN_GRID: Study("your own grid", [{}])}
+    return known if "all" in names else {name: known[name] for name in names}
+
+
+def plan(
+    name: str, study: Study, preset: str, settings: Settings, axes: Mapping[str, Sequence[Any]], seeds: int | None
+) -> list[Run]:
+    """Every condition, crossed with ``axes``, for each seed. Seeds count up from the ``seed`` setting."""
+    first = settings.get("seed", 0)
+    axes = {"seed": range(first, first + (seeds or study.seeds)), **axes}
+    configs: dict[str, Config] = {}
+    for point in grid(**axes):
+        for condition in study.conditions:
+            config = _configured(preset, {**recipe(preset), **study.common, **condition, **settings, **point}, study)
+            configs.setdefault(key_of(config), config)
+    values = [asdict(config) for config in configs.values()]
+    named = dict.fromkeys([*(key for condition in study.conditions for key in condition), *axes])
+    varied = tuple(key for key in named if key != "seed" and len({row[key] for row in values}) > 1)
+    return [Run(name, config, varied) for config in configs.values()]
+
+
+def _configured(preset: str, settings: Settings, study: Study) -> Config:
+    settings = {**settings, **study.fixed}
+    # Without noise there is nothing to store, and a joint run cannot store it. Leaving it out lets studies share runs.
+    if not settings.get("noise") or settings.get("joint"):
+        settings.pop("noise_draws", None)
+    return PRESETS[preset].override(settings).anchored()

@@ -1,0 +1,2 @@
+def present(*a, **k):
+    pass

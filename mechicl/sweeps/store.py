@@ -1,0 +1,105 @@
+"""A sweep's folder: its runs, and the inputs that they share."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from mechicl.config import Config
+from mechicl.data.characters import Characters
+from mechicl.data.sources import glyph_count, load_characters
+from mechicl.errors import MechiclError
+from mechicl.runs.folder import RunFolder
+from mechicl.runs.storage import read_json, read_tensors, write_tensors
+from mechicl.sweeps.plan import key_of
+from mechicl.training.prepare import Ingredients
+
+# What a stage does not depend on. A setting that is missing here costs time, but cannot mix up two runs' inputs.
+_AFTER_IMAGES = (
+    *("p_bursty", "alpha", "labels_per_class", "supports", "cycle_ranks", "p_repeat", "p_relabel"),
+    *("architecture", "match_parameters", "layers", "init", "copy_output"),
+    *("steps", "batch_size", "learning_rate", "label_rate_scale", "warmup_steps", "schedule", "precision"),
+    *("eval_every", "eval_episodes", "snapshots"),
+)
+_AFTER_ENCODER = (*_AFTER_IMAGES, "classes", "noise_draws")
+_AFTER_READING = (
+    *_AFTER_ENCODER,
+    *("heldout_characters", "noise", "invert", "encoder", "encoder_steps", "encoder_channels", "joint", "seed"),
+)
+
+
+@dataclass(frozen=True)
+class Store:
+    path: Path
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def folder(self, key: str) -> RunFolder:
+        return RunFolder(self.path / "runs" / key)
+
+    def summary_file(self, key: str) -> Path:
+        """Written last, so a run is finished when this exists."""
+        return self.folder(key).path / "summary.json"
+
+    def error_file(self, key: str) -> Path:
+        return self.logs / f"{key}.error"
+
+    def summary(self, key: str) -> dict[str, Any] | None:
+        return read_json(path) if (path := self.summary_file(key)).exists() else None
+
+    def step(self, key: str) -> int:
+        """How far a run has come, by its last row of metrics."""
+        try:
+            return int(self.folder(key).read_metrics()[-1]["step"])
+        except (OSError, IndexError, KeyError, json.JSONDecodeError):
+            return 0
+
+    def create(self) -> None:
+        if RunFolder(self.path).config_file.exists():
+            raise MechiclError(f"{self.path} is the folder of one run: give the sweep another --out.")
+        try:
+            for name in ("runs", "inputs", "logs"):
+                (self.path / name).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise MechiclError(f"Cannot write to {self.path} ({error.strerror}): choose another --out.") from error
+
+    def characters_file(self, config: Config) -> Path:
+        return self._input("characters", config, _AFTER_READING)
+
+    def characters(self, config: Config) -> Characters:
+        """Makes the sweep's folder once the data has been read, so that bad data leaves none behind."""
+        if not (path := self.characters_file(config)).exists():
+            found = load_characters(config)
+            self.create()
+            tensors = {"pixels": found.pixels, "counts": found.counts}
+            _made(path, lambda path: write_tensors(path, tensors, {"fingerprint": found.fingerprint}))
+        tensors, notes = read_tensors(path)
+        return Characters(tensors["pixels"], tensors["counts"], notes["fingerprint"])
+
+    def images_file(self, config: Config, device: torch.device) -> Path:
+        """What ``python -m mechicl.train`` would prepare. The first run to need it makes it."""
+
+        def prepare(path: Path) -> None:
+            ingredients = Ingredients(config, self.characters(config))
+            encoder = self._input("encoder", config, _AFTER_ENCODER)
+            _made(encoder, lambda path: write_tensors(path, ingredients.encoder(device), {}))
+            ingredients.prepare(device, read_tensors(encoder)[0]).save(path)
+
+        return _made(self._input("images", config, _AFTER_IMAGES), prepare)
+
+    def _input(self, stage: str, config: Config, ignoring: tuple[str, ...]) -> Path:
+        drawn = f"-{glyph_count(config)}" if config.data == "glyphs" else ""
+        return self.path / "inputs" / f"{stage}-{key_of(config, ignoring)}{drawn}.safetensors"
+
+
+def _made(path: Path, make: Callable[[Path], None]) -> Path:
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            make(path)
+    return path

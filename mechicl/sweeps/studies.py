@@ -1,0 +1,107 @@
+"""The paper's experiments and the controls that it leaves open, as lists of settings."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Settings = Mapping[str, Any]
+
+_SEARCH_RATES, _SEARCH_WARMUPS = (1e-5, 0.1), (1, 10_000)
+
+
+@dataclass(frozen=True)
+class Study:
+    """A run for each condition and seed. Users' settings override ``common`` and ``conditions``, but not ``fixed``."""
+
+    question: str
+    conditions: list[Settings]
+    common: Settings = field(default_factory=dict)
+    fixed: Settings = field(default_factory=dict)
+    seeds: int = 3
+
+
+def grid(**axes: Sequence[Any]) -> list[Settings]:
+    """Every combination of the axes' values."""
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def recipe(preset: str) -> Settings:
+    """What every sweep changes in a preset."""
+    return {"layers": 2, "eval_episodes": 256, "snapshots": 0} if preset == "quick" else {}
+
+
+def studies(preset: str) -> dict[str, Study]:
+    """By name, at the preset's scale."""
+    quick, smoke = preset == "quick", preset == "smoke"
+    few, some, many = (16, 64, 128) if smoke else (100, 1600, 12_800)
+    even, skewed = {"classes": some, "alpha": 0.0}, {"classes": many}
+    short = {"steps": 3000} if quick else {}
+    searches = {"quick": {2: 15, 12: 3}, "paper": {2: 15, 12: 15}, "smoke": {2: 2}}[preset]
+    return {
+        "burstiness": Study("figure 2: the share of bursty episodes", grid(p_bursty=(0.0, 0.5, 0.9, 1.0)), even),
+        "classes": Study("figure 3: the number of classes", grid(classes=(few, some, many)), even),
+        "labels": Study("figure 4: the labels of each class", grid(labels_per_class=(1, 2, 5, 10)), even),
+        "variation": Study(
+            "figure 5: variation within a class",
+            grid(exemplars=(1,), noise=(0.0, 0.1, 0.5), p_bursty=(0.5, 0.9, 1.0))
+            + grid(exemplars=(20,), noise=(0.0,), p_bursty=(0.5, 0.9, 1.0)),
+            even | ({} if preset == "paper" else {"noise_draws": 64}),
+        ),
+        "zipf": Study("figure 6: the skew of the classes", grid(alpha=(0.0, 0.5, 1.0, 1.5, 2.0, 3.0)), skewed),
+        "architecture": Study(
+            "figures 7 and 8: the Transformer against an LSTM and a vanilla RNN",
+            [
+                {"architecture": architecture, "layers": layers, **setting}
+                for layers, count in searches.items()
+                for setting in search(count)
+                for architecture in ("transformer", "lstm", "rnn")
+            ],
+            even | short,
+            seeds=1,
+        ),
+        "repetition": Study(
+            "control 1: repetition within an episode, apart from the tail and from each class's exposure",
+            grid(supports=(1, 3), alpha=(0.0,), cycle_ranks=(False,))
+            + grid(supports=(1, 3), alpha=(0.9,), cycle_ranks=(False, True)),
+            {"classes": 400 if smoke else some, "p_bursty": 1.0} | short,
+        ),
+        "ranks": Study("control 2: the ranks of the test labels", grid(alpha=(0.0, 0.5, 1.0)), skewed),
+        "matched": Study(
+            "control 3: recurrent models with the Transformer's parameters and compute",
+            grid(architecture=("transformer",), match_parameters=(False,))
+            + grid(architecture=("lstm", "rnn"), match_parameters=(True,)),
+            even,
+        ),
+        "fading": Study(
+            "control 3: whether ICL gives way to IWL in a long run",
+            [{}],
+            even | {"steps": {"quick": 30_000, "paper": 2_000_000, "smoke": 80}[preset]},
+            seeds=1,
+        ),
+        "glyphs": Study(
+            "control 4: distinct characters against rotated and flipped ones",
+            grid(glyphs=(many // 8 + 23, many + 23)),
+            {"classes": many, "alpha": 0.0, "heldout_characters": 23} | short,
+            fixed={"data": "glyphs"},
+        ),
+    }
+
+
+def search(count: int) -> list[Settings]:
+    """Peak rates and warm-ups over the paper's log-uniform ranges. A Halton sequence spreads even the first few."""
+    return [
+        {
+            "learning_rate": float(f"{_between(_SEARCH_RATES, _halton(index, 2)):.2g}"),
+            "warmup_steps": round(_between(_SEARCH_WARMUPS, _halton(index, 3))),
+        }
+        for index in range(1, count + 1)
+    ]
+
+
+def _halton(index: int, base: int) -> float:
+    return (index % base + _halton(index // base, base)) / base if index else 0.0
+
+
+def _between(ends: tuple[float, float], share: float) -> float:
+    return ends[0] * (ends[1] / ends[0]) ** share

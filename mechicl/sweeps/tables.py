@@ -1,0 +1,101 @@
+"""A sweep's results as three CSV files, which are all that its figures need. ``docs/formats.md`` describes them."""
+
+import io
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock
+
+from mechicl.errors import MechiclError
+from mechicl.runs.storage import FORMAT, write_bytes
+from mechicl.sweeps.plan import Run
+from mechicl.sweeps.store import Store
+
+# The tables lead with ICL on the 100 rarest labels, where a run's own metrics lead with the middle ranks.
+_RENAMED = {
+    **{f"icl_{scoring}": f"icl_middle_{scoring}" for scoring in ("two_choice", "full", "outside")},
+    **{f"icl_rare_{scoring}": f"icl_{scoring}" for scoring in ("two_choice", "full", "outside")},
+    "iwl_common_full": "iwl_common",
+    "iwl_rare_full": "iwl_rare",
+}
+_NEEDED = {"runs": ("study", "condition", "seed"), "curves": ("step",), "bands": ("first_rank", "last_rank")}
+
+
+@dataclass(frozen=True)
+class Tables:
+    """``runs`` has a row for each run of each study. ``curves`` and ``bands`` join it on the ``run`` column."""
+
+    runs: pd.DataFrame
+    curves: pd.DataFrame
+    bands: pd.DataFrame
+
+    @classmethod
+    def read(cls, folder: Path) -> "Tables":
+        return cls(**{name: _read(folder / f"{name}.csv", needed) for name, needed in _NEEDED.items()})
+
+    def of(self, study: str) -> "Tables":
+        """One study's rows, with each run's settings beside its curves and bands."""
+        runs = self.runs[self.runs.study == study]
+
+        def joined(rows: pd.DataFrame) -> pd.DataFrame:
+            return runs[["run", *runs.columns.difference(rows.columns)]].merge(rows, on="run")
+
+        return Tables(runs, joined(self.curves), joined(self.bands))
+
+
+def record(runs: list[Run], store: Store, folder: Path) -> None:
+    """Replaces the rows of these runs' studies with those that are finished. Other studies' rows stay."""
+    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in _NEEDED}
+    seen = set()
+    for run in runs:
+        if (summary := store.summary(run.key)) is None:
+            continue
+        rows["runs"].append(_row(run, summary))
+        if run.key not in seen:
+            seen.add(run.key)
+            rows["curves"] += [{"run": run.key} | _renamed(row) for row in store.folder(run.key).read_metrics()]
+            rows["bands"] += [{"run": run.key} | band for band in summary["bands"]]
+    if not seen:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        old, new = Tables.read(folder), {name: pd.DataFrame(rows[name]).assign(format=FORMAT) for name in rows}
+        others = old.runs[~old.runs.study.isin(new["runs"].study)]
+        for name in ("curves", "bands"):
+            table = getattr(old, name)
+            _write(folder / f"{name}.csv", table[table.run.isin(set(others.run) - seen)], new[name], "run")
+        _write(folder / "runs.csv", others, new["runs"], "study")
+
+
+def _row(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
+    names = {"study": run.study, "condition": run.condition, "run": run.key, "status": summary["status"]}
+    settings = asdict(run.config) | {"data": Path(run.config.data).name, "encoder": Path(run.config.encoder).name}
+    costs = {name: summary[name] for name in ("steps", "seconds", "parameters", "flops", "episodes")}
+    return names | settings | costs | _renamed(summary["metrics"])
+
+
+def _renamed(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {_RENAMED.get(name, name): round(value, 4) for name, value in metrics.items()}
+
+
+def _read(path: Path, needed: tuple[str, ...]) -> pd.DataFrame:
+    columns = ["format", "run", *needed]
+    if not path.exists():
+        return pd.DataFrame(columns=columns)
+    try:
+        table = pd.read_csv(path, dtype={"run": str, "study": str, "condition": str}, encoding="utf-8-sig")
+        newest = pd.to_numeric(table[columns].format).max()
+    except (ValueError, KeyError) as error:
+        raise MechiclError(f"{path} is not a sweep's table: move it away, or give another --results.") from error
+    if newest > FORMAT:
+        raise MechiclError(f"{path} has format {newest}, and this mechicl reads up to {FORMAT}: upgrade it.")
+    return table
+
+
+def _write(path: Path, kept: pd.DataFrame, new: pd.DataFrame, order: str) -> None:
+    if parts := [part for part in (new, kept) if len(part)]:
+        table = pd.concat(parts).sort_values(order, kind="stable")
+        table[["format", *table.columns.drop("format")]].to_csv(text := io.StringIO(), index=False, lineterminator="\n")
+        write_bytes(path, text.getvalue().encode())
