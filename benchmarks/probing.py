@@ -17,7 +17,7 @@ import mechicl
 import probes
 from benchmarks.peer import as_edge
 from benchmarks.timing import machine, now, peak_gigabytes, race
-from mechicl.analysis.heads import position_groups
+from mechicl.episodes.patterns import position_groups
 
 PAIRS = 64
 RANKS = (800, 1200)

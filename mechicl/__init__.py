@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mechicl.analysis.pixels import attribute_pixels
     from mechicl.episodes.batch import Episodes
     from mechicl.episodes.counterfactuals import Pairs, sample_pairs
+    from mechicl.episodes.own import OwnEpisode, make_episode, read_episode
     from mechicl.episodes.sampler import sample_episodes
     from mechicl.errors import MechiclError
     from mechicl.failure.repairs import Repairs, measure_repairs
@@ -31,6 +32,7 @@ __all__ = [
     "Explanation",
     "HookedModel",
     "MechiclError",
+    "OwnEpisode",
     "Pairs",
     "Repairs",
     "attribute_pixels",
@@ -38,9 +40,11 @@ __all__ = [
     "head_roles",
     "head_scores",
     "load",
+    "make_episode",
     "measure_accuracy",
     "measure_repairs",
     "plot",
+    "read_episode",
     "sample_episodes",
     "sample_pairs",
     "study_circuit",
@@ -55,6 +59,7 @@ _HOMES = {
     "Explanation": "failure.study",
     "HookedModel": "model.hooked",
     "MechiclError": "errors",
+    "OwnEpisode": "episodes.own",
     "Pairs": "episodes.counterfactuals",
     "Repairs": "failure.repairs",
     "attribute_pixels": "analysis.pixels",
@@ -62,9 +67,11 @@ _HOMES = {
     "head_roles": "analysis.heads",
     "head_scores": "analysis.heads",
     "load": "runs.loading",
+    "make_episode": "episodes.own",
     "measure_accuracy": "analysis.accuracy",
     "measure_repairs": "failure.repairs",
     "plot": "figures.dispatch",
+    "read_episode": "episodes.own",
     "sample_episodes": "episodes.sampler",
     "sample_pairs": "episodes.counterfactuals",
     "study_circuit": "analysis.circuits",

@@ -6,7 +6,10 @@ from importlib import import_module
 from mechicl.cli.command import print_json, run
 from mechicl.errors import MechiclError
 
-COMMANDS = ("train", "sweep", "evaluate", "patch", "attention", "attribute", "circuit", "explain", "repair", "report")
+COMMANDS = (
+    *("train", "sweep", "evaluate", "patch", "attention", "attribute", "circuit"),
+    *("explain", "repair", "report", "predict", "export"),
+)
 
 
 def main(argv: list[str]) -> None:

@@ -41,7 +41,8 @@ def main(argv: list[str]) -> None:
 
 
 def _show_patterns(survey: "HeadSurvey") -> None:
-    from mechicl.analysis.heads import PATTERNS, ROLE_THRESHOLD, of_head
+    from mechicl.analysis.heads import ROLE_THRESHOLD, of_head
+    from mechicl.episodes.patterns import PATTERNS
 
     for pattern, heads in survey.roles.items():
         print(f"\n{pattern.capitalize()} attention, {PATTERNS[pattern]}.")

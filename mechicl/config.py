@@ -13,6 +13,7 @@ MIN_IMAGES = 7
 """A bursty episode whose two classes coincide shows seven different images of one class."""
 
 NAMED_SOURCES = ("glyphs", "omniglot")
+INKS = ("auto", "dark", "light")
 MAX_SEED = 2**32 - 1
 
 
@@ -26,7 +27,8 @@ def _setting(
 class Config:
     """A training run. The defaults are the ``quick`` preset."""
 
-    data: str = _setting("glyphs", "glyphs, omniglot, or a path to Omniglot's zips or their unpacked folders")
+    data: str = _setting("glyphs", "glyphs, omniglot, or a folder or zip with one folder of images for each class")
+    ink: str = _setting("auto", "of image files; auto inverts those that are light on dark", choices=INKS)
     glyphs: int = _setting(1623, "synthetic characters that --data glyphs has; Omniglot has as many", 4, 100_000)
     classes: int = _setting(12_800, "training classes; past the number of characters, rotations and flips count", 2)
     heldout_characters: int = _setting(23, "characters kept out of all training, for the ICL evaluation", 2)
@@ -109,7 +111,7 @@ def flag_of(name: str) -> str:
 
 def parse_setting(name: str, text: str) -> Any:
     """A setting's value from its text."""
-    kind = type(_field(name).default)
+    kind: type = type(_field(name).default)
     try:
         return {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
     except (KeyError, ValueError) as error:

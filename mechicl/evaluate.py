@@ -25,7 +25,7 @@ def main(argv: list[str]) -> None:
 
     from mechicl.analysis.accuracy import measure_accuracy
 
-    rows = measure_accuracy(open_model(args), args.episodes, args.seed)
+    rows = measure_accuracy(open_model(args, probing=False), args.episodes, args.seed)
     if args.json:
         print_json(provenance(args) | {"rows": [asdict(row) for row in rows]})
         return

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mechicl.cli.command import Parser, print_json, run
+from mechicl.cli.config_file import parse_with_config
 from mechicl.cli.settings import add_settings, given_options, given_settings
 from mechicl.config import PRESETS, check_range, parse_setting
 from mechicl.errors import MechiclError
@@ -50,7 +51,7 @@ def _axes(specifications: list[str]) -> dict[str, list[Any]]:
         if not values:
             raise MechiclError(f"--grid {text} has no values: write it as in --grid alpha=0,0.5,1.")
         name = name.strip().replace("-", "_")
-        axes.setdefault(name, []).extend(parse_setting(name, value.strip()) for value in values.split(","))
+        axes[name] = [parse_setting(name, value.strip()) for value in values.split(",")]
     return axes
 
 
@@ -64,21 +65,21 @@ def _executor(args: argparse.Namespace, store: "Store") -> "Executor":
 
 
 def _train(args: argparse.Namespace, runs: list[Run], out: Path, results: Path) -> dict[Run, str]:
-    from mechicl.sweeps.driver import check_data, complete
+    from mechicl.sweeps.driver import complete, fit_to_data
     from mechicl.sweeps.store import Store
     from mechicl.sweeps.tables import Tables, record
 
     store = Store(out.resolve())
     executor = _executor(args, store)
     Tables.read(results)
-    check_data(runs, store)
+    runs = fit_to_data(runs, store)
     failed = complete(runs, store, executor, lambda: record(runs, store, results))
     record(runs, store, results)
     return failed
 
 
 def main(argv: list[str]) -> None:
-    args = _parser().parse_intermixed_args(argv)
+    args = parse_with_config(_parser(), argv)
     preset, axes, settings = args.preset or "quick", _axes(args.grid or []), given_settings(args)
     if not (args.studies or axes or args.plot_only):
         raise MechiclError(f"Name a study ({', '.join(studies(preset))} or all), or give your own --grid.")
@@ -99,9 +100,19 @@ def main(argv: list[str]) -> None:
         return
     failed = {} if args.plot_only else _train(args, runs, out, results)
 
-    from mechicl.sweeps.presentation import present
+    from mechicl.sweeps.presentation import as_json, draw, show
+    from mechicl.sweeps.tables import Tables
 
-    present(list(chosen), results, failed, args.json, strict=args.plot_only and "all" not in args.studies)
+    tables = Tables.read(results)
+    figures = draw(chosen, tables, results)
+    missing = [name for name in chosen if name not in figures]
+    if args.plot_only and missing and not (figures and "all" in args.studies):
+        raise MechiclError(f"{results} has no runs of {missing[0]}: leave --plot-only out, or give other --results.")
+    if args.json:
+        failures = [{"run": run.key, "name": str(run), "cause": cause} for run, cause in failed.items()]
+        print_json({"results": str(results), "studies": as_json(tables, figures), "failed": failures})
+    else:
+        show(chosen, tables, figures)
     if failed:
         causes = "".join(f"\n  {run}: {cause}" for run, cause in failed.items())
         raise _RunsFailed(f"These runs failed, and the same command tries them again:{causes}")

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from mechicl.cli.command import Parser, print_json, run
+from mechicl.cli.config_file import parse_with_config
 from mechicl.cli.settings import add_settings, given_options, given_settings
 from mechicl.config import PRESETS, flag_of
 from mechicl.errors import MechiclError
@@ -24,9 +25,11 @@ def _free_folder(preset: str) -> Path:
 
 
 def main(argv: list[str]) -> None:
-    args = _parser().parse_args(argv)
+    args = parse_with_config(_parser(), argv)
     settings = given_settings(args)
-    if args.resume and (clashing := [*settings, *(name for name in ("preset", "out") if getattr(args, name))]):
+    if args.resume and (
+        clashing := [*(name for name in ("config", "preset", "out") if getattr(args, name)), *settings]
+    ):
         raise MechiclError(f"--resume continues with the run's own settings: leave out {flag_of(clashing[0])}.")
     preset = args.preset or "quick"
     config = PRESETS[preset].override(settings)
@@ -38,7 +41,7 @@ def main(argv: list[str]) -> None:
     if args.resume:
         folder = resume(args.resume.expanduser(), options)
     else:
-        folder = start(config, (args.out or _free_folder(preset)).expanduser(), options)
+        folder = start(config, (args.out or _free_folder(preset)).expanduser(), options, given=settings)
     last = folder.read_metrics()[-1]
     following = f"python -m mechicl.patch --checkpoint {shlex.quote(str(folder.path))}"
     if args.json:

@@ -1,9 +1,12 @@
+import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 from jaxtyping import config as shape_checks
 from jaxtyping import install_import_hook
 
@@ -11,11 +14,19 @@ from jaxtyping import install_import_hook
 install_import_hook(["probes", "mechicl.data", "mechicl.episodes", "mechicl.analysis"], "beartype.beartype")
 
 import mechicl  # noqa: E402
+from mechicl.cli.command import run as run_command  # noqa: E402
 from mechicl.config import PRESETS  # noqa: E402
 from mechicl.training.options import Options  # noqa: E402
 from mechicl.training.run import start  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers have a core each, and so do the processes that they start.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture
@@ -81,3 +92,17 @@ def command(tmp_path):
         return subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=600, **options)
 
     return run
+
+
+@pytest.fixture
+def call(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, which saves the seconds that importing torch takes."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        with pytest.raises(SystemExit) as stop:
+            run_command(import_module(f"mechicl.{name}").main)
+        return stop.value.code, *capsys.readouterr()
+
+    return call

@@ -9,7 +9,7 @@ from mechicl.analysis.scoring import Scores, score
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import Episodes
 from mechicl.episodes.sampler import sample_episodes
-from mechicl.model.hooked import HookedModel
+from mechicl.model.base import EpisodeModel
 from mechicl.progress import progress
 
 _BATCH = 128
@@ -26,7 +26,7 @@ class Accuracy:
     outside: Estimate
 
 
-def measure_accuracy(model: HookedModel, episodes: int = 2000, seed: int = 0) -> list[Accuracy]:
+def measure_accuracy(model: EpisodeModel, episodes: int = 2000, seed: int = 0) -> list[Accuracy]:
     """The paper's four evaluations, with ICL by band of label rank."""
     layout = model.sampler.layout
     plan: list[tuple[str, Ranks | None]] = [("icl", band) for band in layout.label_bands()]
@@ -40,7 +40,7 @@ def measure_accuracy(model: HookedModel, episodes: int = 2000, seed: int = 0) ->
     return rows
 
 
-def accuracy(model: HookedModel, kind: str, ranks: Ranks | None, episodes: int, seed: int) -> Accuracy:
+def accuracy(model: EpisodeModel, kind: str, ranks: Ranks | None, episodes: int, seed: int) -> Accuracy:
     layout = model.sampler.layout
     band = {"class_ranks" if kind == "iwl" else "label_ranks": ranks}
     batch = sample_episodes(model, kind, episodes, seed=seed, **band)
@@ -50,6 +50,6 @@ def accuracy(model: HookedModel, kind: str, ranks: Ranks | None, episodes: int, 
 
 
 @torch.no_grad()
-def score_model(model: HookedModel, episodes: Episodes, labels_per_class: int = 1) -> Scores:
+def score_model(model: EpisodeModel, episodes: Episodes, labels_per_class: int = 1) -> Scores:
     parts = episodes.split(_BATCH)
     return Scores.join([score(model.query_logits(part.tokens), part, labels_per_class) for part in parts])

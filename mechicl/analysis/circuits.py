@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import probes
-from mechicl.analysis.heads import head_roles, position_groups
+from mechicl.analysis.heads import head_roles
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import POSITIONS
 from mechicl.episodes.counterfactuals import sample_pairs
+from mechicl.episodes.patterns import position_groups
 from mechicl.model.hooked import HookedModel
 from mechicl.seeds import stream
 

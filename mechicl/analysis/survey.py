@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 import probes
-from mechicl.analysis.heads import PATTERNS, head_roles, head_scores
+from mechicl.analysis.heads import head_roles, head_scores
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import Episodes
+from mechicl.episodes.patterns import PATTERNS
 from mechicl.episodes.sampler import sample_episodes
 from mechicl.model.hooked import HookedModel
 from mechicl.seeds import stream

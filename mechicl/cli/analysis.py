@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from mechicl.cli.command import Parser
 from mechicl.episodes.kinds import COUNTERFACTUALS
@@ -37,10 +37,13 @@ def _figure_path(text: str) -> Path:
     return path
 
 
-def open_model(args: argparse.Namespace) -> "HookedModel":
+def open_model(args: argparse.Namespace, probing: bool = True) -> "HookedModel":
+    from mechicl.model.baseline import RecurrentModel
     from mechicl.runs.loading import load
 
     model = load(args.checkpoint, step=args.step, device=args.device, data=getattr(args, "data", None))
+    if probing and model.config.architecture != "transformer":
+        cast(RecurrentModel, model).refuse_probing()
     args.device = model.cfg.device
     return model
 

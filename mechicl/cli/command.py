@@ -27,13 +27,16 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise MechiclError(f"{message}. See {self.prog} --help.")
 
-    def add_analysis_flags(self, episodes: int) -> None:
+    def add_checkpoint_flags(self) -> None:
         self.add_argument(
             "--checkpoint",
             default=DEFAULT_CHECKPOINT,
             help="omniglot-zipf, omniglot-zipf-2l, omniglot-uniform or a run folder (default: %(default)s)",
         )
         self.add_argument("--step", type=int, help="open the run's snapshot of this step")
+
+    def add_analysis_flags(self, episodes: int) -> None:
+        self.add_checkpoint_flags()
         self.add_number("--episodes", episodes, 2, _MAX_EPISODES, "episodes behind each figure")
         self.add_number("--seed", 0, 0, MAX_SEED, "seed of the episodes")
 

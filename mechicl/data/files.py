@@ -1,112 +1,98 @@
-"""Reading characters from zips and folders, one folder a character."""
+"""Reading characters from image files, one folder a character."""
 
 import hashlib
-import io
+import os
 import unicodedata
-import zipfile
-import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
-from jaxtyping import UInt8
-from PIL import Image
-from torch import Tensor
 
 from mechicl.data.characters import Characters, resize
-from mechicl.data.download import OMNIGLOT_ZIPS
+from mechicl.data.decoding import FORMAT_NAMES, FORMATS, MAX_FILE_BYTES, decode
+from mechicl.data.listing import File, list_files
 from mechicl.errors import MechiclError
-from mechicl.progress import progress
+from mechicl.progress import progress, say
+
+MAX_TOTAL_BYTES = 50 * 10**9
+_OTHER_IMAGES = (".gif", ".tif", ".tiff", ".heic", ".avif", ".svg", ".pgm", ".ppm")
+
+Folders = dict[tuple[str, ...], list[File]]
 
 
-@dataclass(frozen=True)
-class _File:
-    parts: tuple[str, ...]
-    shown: str
-    read: Callable[[], bytes]
+def read_characters(path: Path, size: int, min_images: int, ink: str, plain: bool = False) -> Characters:
+    """Every character under ``path``, in an order that depends on the characters' names alone.
 
-
-def read_characters(path: Path, size: int, min_images: int) -> Characters:
-    """Every character under ``path``, in an order that depends on the characters' names alone."""
+    ``plain`` reads as version 0.1 did, for the runs that it stored: PNG files only, and with any outer folder.
+    """
     with ExitStack() as stack:
-        folders: dict[tuple[str, ...], list[_File]] = defaultdict(list)
-        for file in _find(path, stack):
-            if _is_drawing(file.parts):
-                folders[file.parts[:-1]].append(file)
-        if not folders:
-            raise MechiclError(
-                f"--data {path} holds no PNG images: give glyphs, omniglot, or the path of Omniglot's zips or folders."
-            )
+        folders = _by_folder(list_files(path, stack), path, (".png",) if plain else tuple(FORMATS))
+        if not plain:
+            folders = _classes_of(folders, path)
         order = sorted(folders, key=lambda folder: (hashlib.sha256(_name(folder)).digest(), folder))
-        digest, pixels = hashlib.sha256(), []
+        _check_counts([folders[folder] for folder in order], min_images)
+        digest, pixels, inverted = hashlib.sha256(), [], 0
         with progress(f"Reading {len(order):,} characters", len(order)) as advance:
             for folder in order:
-                files = sorted(folders[folder], key=lambda file: file.parts[-1])
-                if len(files) < min_images:
-                    raise MechiclError(
-                        f"The folder of {files[0].shown} has {len(files)} images, and a class needs {min_images}: "
-                        "add images, or remove the folder."
-                    )
-                drawings = [_decode(file) for file in files]
                 digest.update(_name(folder))
-                for drawing in drawings:
+                for file in sorted(folders[folder], key=lambda file: file.parts if plain else _name(file.parts[-1:])):
+                    drawing, was_light = decode(file.read(), file.shown, ink)
                     digest.update(drawing.numpy().tobytes())
-                pixels.append(torch.cat([resize(drawing[None].float(), size) for drawing in drawings]).round().byte())
+                    pixels.append(resize(drawing[None].float(), size).round().byte())
+                    inverted += was_light
                 advance(1)
-    return Characters(torch.cat(pixels), torch.tensor([len(group) for group in pixels]), digest.hexdigest())
+    if inverted and ink == "auto":
+        say(f"Inverted {inverted:,} of {len(pixels):,} images, which are light on dark. --ink dark would leave them.")
+    return Characters(torch.cat(pixels), torch.tensor([len(folders[folder]) for folder in order]), digest.hexdigest())
 
 
-def _name(folder: tuple[str, ...]) -> bytes:
-    """The alphabet and the character. What lies above them depends on how the data was unpacked."""
-    return unicodedata.normalize("NFC", "/".join(folder[-2:])).encode(errors="replace")
+def _by_folder(files: Iterable[File], path: Path, suffixes: tuple[str, ...]) -> Folders:
+    folders: Folders = defaultdict(list)
+    total, others = 0, []
+    for file in files:
+        if (name := file.parts[-1].lower()).endswith(_OTHER_IMAGES):
+            others.append(file.shown)
+        if not name.endswith(suffixes):
+            continue
+        if file.size > MAX_FILE_BYTES:
+            raise MechiclError(f"{file.shown} is over {MAX_FILE_BYTES // 10**6} MB, which is the limit: shrink it.")
+        if (total := total + file.size) > MAX_TOTAL_BYTES:
+            raise MechiclError(f"{path} unpacks to over {MAX_TOTAL_BYTES // 10**9} GB, which is the limit: shrink it.")
+        folders[file.parts[:-1]].append(file)
+    if not folders:
+        raise MechiclError(
+            f"--data {path} holds no {FORMAT_NAMES} images: give glyphs, omniglot, or a folder or zip that has "
+            "one folder of images for each class."
+        )
+    if others:
+        say(f"Skipped {len(others):,} images that are not {FORMAT_NAMES}, such as {others[0]}.")
+    return folders
 
 
-def _is_drawing(parts: tuple[str, ...]) -> bool:
-    return parts[-1].lower().endswith(".png") and not any(part.startswith((".", "__MACOSX")) for part in parts)
+def _classes_of(folders: Folders, path: Path) -> Folders:
+    """Drops the folders that wrap all classes, so that a folder and its zip agree, and any images that lie in them."""
+    if len(folders) == 1:
+        raise MechiclError(f"All images of --data {path} are in one folder: put each class in a folder of its own.")
+    while True:
+        depth = len(os.path.commonprefix(list(folders)))  # noqa: RUF071 (tuples, so part by part)
+        folders = {folder[depth:]: files for folder, files in folders.items()}
+        if () not in folders or len(folders) == 1:
+            return folders
+        strays = folders.pop(())
+        say(f"Skipped {len(strays):,} images that lie outside the classes' folders, such as {strays[0].shown}.")
 
 
-def _find(path: Path, stack: ExitStack) -> Iterator[_File]:
-    if path.is_file():
-        yield from _in_zip(path, stack)
-        return
-    # A zip beside its own unpacked folder, or beside Omniglot's "small" subsets, must not count a character twice.
-    official = [_packed_or_not(path / name) for name in OMNIGLOT_ZIPS]
-    if all(source.exists() for source in official):
-        sources = official
-    else:
-        zips = sorted(file for file in path.glob("*.zip") if not file.name.startswith("."))
-        unpacked = {file.with_suffix("") for file in zips}
-        sources = zips + sorted(child for child in path.iterdir() if child.is_dir() and child not in unpacked)
-    for source in sources:
-        if source.is_file():
-            yield from _in_zip(source, stack)
-        else:
-            yield from (_File(f.relative_to(path).parts, str(f), f.read_bytes) for f in source.rglob("*.*"))
+def _check_counts(classes: list[list[File]], least: int) -> None:
+    if short := [files for files in classes if len(files) < least]:
+        others = f" (as do {len(short) - 1:,} other folders)" if len(short) > 1 else ""
+        raise MechiclError(
+            f"The class {Path(short[0][0].shown).parent} has too few images{others}: it has {len(short[0])}, and needs "
+            f"{least}. Add images, remove the folder, or train on one image a class with --exemplars 1."
+        )
 
 
-def _packed_or_not(archive: Path) -> Path:
-    return archive if archive.exists() else archive.with_suffix("")
-
-
-def _in_zip(path: Path, stack: ExitStack) -> Iterator[_File]:
-    try:
-        archive = stack.enter_context(zipfile.ZipFile(path))
-    except zipfile.BadZipFile as error:
-        raise MechiclError(f"{path} is not a whole zip file: download it again, or give its folder.") from error
-    for name in archive.namelist():
-        yield _File(tuple(name.split("/")), f"{path}/{name}", partial(archive.read, name))
-
-
-def _decode(file: _File) -> UInt8[Tensor, "height width"]:
-    try:
-        with Image.open(io.BytesIO(file.read())) as image:
-            if image.mode not in ("1", "L", "P", "RGB") or image.has_transparency_data:
-                raise MechiclError(f"{file.shown} is 16-bit or transparent: save it as 8-bit, dark on white.")
-            return torch.from_numpy(np.array(image.convert("L")))
-    except (OSError, SyntaxError, zipfile.BadZipFile, zlib.error, Image.DecompressionBombError) as error:
-        raise MechiclError(f"{file.shown} is not a readable image: replace or remove it.") from error
+def _name(parts: tuple[str, ...]) -> bytes:
+    """For a folder, its alphabet and character. What lies above them depends on how the data was unpacked."""
+    return unicodedata.normalize("NFC", "/".join(parts[-2:])).encode(errors="replace")

@@ -1,13 +1,19 @@
 """What ``--data`` means."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
-from mechicl.config import MIN_IMAGES, Config
+from mechicl.config import MIN_IMAGES, Config, flag_of
 from mechicl.data.characters import Characters
 from mechicl.data.download import fetch_omniglot
 from mechicl.data.files import read_characters
 from mechicl.data.glyphs import draw_glyphs
+from mechicl.data.layout import TRANSFORMS
 from mechicl.errors import MechiclError
+
+ADAPTABLE = ("classes", "heldout_characters")
+"""The settings whose defaults shrink to fit a small data set."""
 
 
 def glyph_count(config: Config) -> int:
@@ -15,13 +21,39 @@ def glyph_count(config: Config) -> int:
     return min(config.glyphs, config.classes + config.heldout_characters)
 
 
-def load_characters(config: Config) -> Characters:
-    """The characters that ``config.data`` names, at the configured size."""
+def load_characters(config: Config, fingerprint: str | None = None) -> Characters:
+    """The characters that ``config.data`` names, at the configured size.
+
+    ``fingerprint`` is that of a stored run. If the run read the same files as version 0.1 did, they are read so again.
+    """
     if config.data == "glyphs":
         return draw_glyphs(config.image_size, glyph_count(config))
     path = fetch_omniglot() if config.data == "omniglot" else Path(config.data).expanduser()
     if not config.data or not path.exists():
         raise MechiclError(
-            f"--data {config.data} does not exist: give glyphs, omniglot, or the path of Omniglot's zips or folders."
+            f"--data {config.data} does not exist: give glyphs, omniglot, or a folder or zip with one folder a class."
         )
-    return read_characters(path, config.image_size, min(config.exemplars, MIN_IMAGES))
+    least = min(config.exemplars, MIN_IMAGES)
+    characters = read_characters(path, config.image_size, least, config.ink)
+    if fingerprint not in (None, characters.fingerprint):
+        with suppress(MechiclError):
+            return read_characters(path, config.image_size, least, "dark", plain=True)
+    return characters
+
+
+def fitted(config: Config, characters: Characters, given: Collection[str]) -> tuple[Config, str]:
+    """Shrinks the settings that were not ``given``, if the data is too small. Also returns a notice for the user."""
+    found, changes = len(characters.counts), {}
+    heldout = config.heldout_characters
+    if config.classes > (found - heldout) * TRANSFORMS:
+        if "heldout_characters" not in given and heldout > max(2, found // 5):
+            changes["heldout_characters"] = heldout = max(2, found // 5)
+        if "classes" not in given and config.classes > (found - heldout) * TRANSFORMS > 0:
+            changes["classes"] = (found - heldout) * TRANSFORMS
+    flags = " and ".join(f"{flag_of(name)} {value}" for name, value in changes.items())
+    notices = [f"The data has {found:,} characters, too few for the defaults, so this uses {flags}."] * bool(changes)
+    if "classes" in changes and found - heldout > 1:
+        notices.append(f"Each rotation and flip is a class; --classes {found - heldout} would keep them upright.")
+    if "exemplars" not in given and characters.counts.max() > config.exemplars:
+        notices.append(f"Only the first {config.exemplars} images of a class are used; --exemplars raises that.")
+    return config.override(changes), " ".join(notices)

@@ -1,6 +1,6 @@
 """A batch of episodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from jaxtyping import Int
@@ -26,7 +26,7 @@ class Episodes:
 
     @classmethod
     def join(cls, parts: list["Episodes"]) -> "Episodes":
-        return cls(*(torch.cat(column) for column in zip(*(vars(part).values() for part in parts), strict=True)))
+        return Episodes(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Episodes)))
 
     def __len__(self) -> int:
         return len(self.tokens)

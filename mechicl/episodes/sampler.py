@@ -17,7 +17,7 @@ from mechicl.errors import MechiclError
 from mechicl.seeds import stream
 
 if TYPE_CHECKING:
-    from mechicl.model.hooked import HookedModel
+    from mechicl.model.base import EpisodeModel
 
 _SLOTS = PAIRS + 1
 # Integer thresholds keep the Zipf tail exact on devices without float64.
@@ -208,14 +208,14 @@ def _together(classes: Int[Tensor, "n slot"], groups: Int[Tensor, "n slot"] | No
     return same if groups is None else same & (groups[:, :, None] == groups[:, None])
 
 
-def sampler_of(model: "HookedModel") -> Sampler:
+def sampler_of(model: "EpisodeModel") -> Sampler:
     if not isinstance(model, nn.Module):
         raise MechiclError(f"Episodes are sampled from a model, not from {model!r}: open one with mechicl.load.")
     return model.sampler
 
 
 def sample_episodes(
-    model: "HookedModel",
+    model: "EpisodeModel",
     kind: str,
     n: int,
     *,

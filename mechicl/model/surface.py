@@ -1,20 +1,18 @@
 """The properties and methods of HookedTransformer that TransformerLens's tools and its users call."""
 
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import ActivationCache, FactoredMatrix, HookedRootModule
 
-from mechicl.episodes.batch import Episodes
 from mechicl.errors import MechiclError
-from mechicl.model.embedding import Embed, PosEmbed
-from mechicl.model.layers import LayerNorm, ModelConfig, Unembed
+from mechicl.model.base import EpisodeModel
+from mechicl.model.embedding import PosEmbed
+from mechicl.model.layers import LayerNorm, Unembed
 
 _HOOK_FLAGS = {
     "hook_result": "use_attn_result",
@@ -31,9 +29,7 @@ def _stacked(path: str) -> Any:
     return property(lambda self: torch.stack([attrgetter(path)(block) for block in self.blocks]))
 
 
-class LensSurface(HookedRootModule, ABC):
-    cfg: ModelConfig
-    embed: Embed
+class LensSurface(HookedRootModule, EpisodeModel):
     pos_embed: PosEmbed
     blocks: nn.ModuleList
     ln_final: LayerNorm
@@ -43,9 +39,6 @@ class LensSurface(HookedRootModule, ABC):
     W_Q, W_K, W_V, W_O = map(_stacked, ("attn.W_Q", "attn.W_K", "attn.W_V", "attn.W_O"))
     b_Q, b_K, b_V, b_O = map(_stacked, ("attn.b_Q", "attn.b_K", "attn.b_V", "attn.b_O"))
     W_in, b_in, W_out, b_out = map(_stacked, ("mlp.W_in", "mlp.b_in", "mlp.W_out", "mlp.b_out"))
-
-    @abstractmethod
-    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
     @property
     def W_E_pos(self) -> Float[Tensor, "label_and_position d_model"]:
@@ -113,41 +106,6 @@ class LensSurface(HookedRootModule, ABC):
         bias = self.b_O[: layer + mlp_input].sum(dim=0)
         return bias + self.b_out[:layer].sum(dim=0) if include_mlp_biases else bias
 
-    def to_str_tokens(self, tokens: Any) -> list[Any]:
-        """``"label 7"`` or ``"image 12990"`` for each token, which ``to_tokens`` reads back."""
-        tokens = torch.atleast_1d(torch.as_tensor(tokens))
-        if tokens.ndim > 1:
-            return self.to_str_tokens(tokens[0]) if len(tokens) == 1 else [self.to_str_tokens(row) for row in tokens]
-        return [f"{'label' if token < self.cfg.d_vocab else 'image'} {token}" for token in tokens.tolist()]
-
-    def to_single_token(self, name: str) -> int:
-        number = name.rpartition(" ")[2]
-        if not (
-            number.isdecimal() and int(number) < self.embed.size and name in (number, *self.to_str_tokens(int(number)))
-        ):
-            raise MechiclError(f"{name!r} names no token: this model reads no text, so write one like 'label 7'.")
-        return int(number)
-
-    def to_tokens(self, input: Any, **_: Any) -> Int[Tensor, "batch pos"]:
-        """A batch of tokens on the model's device, from ids or from the names that ``to_str_tokens`` gives."""
-        if isinstance(input, Episodes):
-            raise MechiclError("The model takes tokens, not episodes: give batch.tokens.")
-        if isinstance(input, str):
-            input = [input]
-        if isinstance(input, list | tuple):
-            input = [self.to_single_token(item) if isinstance(item, str) else item for item in input]
-        tokens = torch.atleast_2d(torch.as_tensor(input))
-        if tokens.is_floating_point() or tokens.dtype == torch.bool:
-            raise MechiclError("The model takes integer tokens: for pixels, use forward_images or tokenize.")
-        if tokens.ndim != 2 or not tokens.numel() or tokens.shape[1] > self.cfg.n_ctx:
-            raise MechiclError(f"Tokens of shape {list(tokens.shape)} do not fit: give [batch, 1 to {self.cfg.n_ctx}].")
-        if not tokens.is_meta and not ((tokens >= 0) & (tokens < self.embed.size)).all():
-            raise MechiclError(
-                f"A token is out of range: this model has 0 to {self.embed.size - 1}. "
-                "Tokens belong to the model that sampled or tokenized them."
-            )
-        return tokens.to(self.W_U.device, torch.long)
-
     def _dormancy(self, name: object) -> str | None:
         flag = _HOOK_FLAGS.get(name.rpartition(".")[2]) if isinstance(name, str) else None
         dormant = flag and not getattr(self.cfg, flag)
@@ -156,9 +114,3 @@ class LensSurface(HookedRootModule, ABC):
     def _require_live(self, name: object) -> None:
         if message := self._dormancy(name):
             raise MechiclError(message)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every move and cast comes through here, so ``cfg`` follows them all."""
-        super()._apply(fn, recurse)
-        self.cfg.device, self.cfg.dtype = str(self.W_U.device), self.W_U.dtype
-        return self

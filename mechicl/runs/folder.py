@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 
 from mechicl.config import Config
 from mechicl.errors import MechiclError
-from mechicl.runs.storage import FORMAT, PARTIAL, read_json, write_bytes, write_json
+from mechicl.runs.storage import PARTIAL, read_json, write_bytes, write_json
+from mechicl.runs.version import FORMAT
 from mechicl.shipped import SHIPPED, shipped_names
 
 _LOCK = ".lock"

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -11,6 +12,7 @@ from mechicl.data.sources import load_characters
 from mechicl.devices import resolve_device
 from mechicl.episodes.sampler import Sampler
 from mechicl.errors import MechiclError
+from mechicl.model.baseline import RecurrentModel
 from mechicl.model.haiku import read_haiku
 from mechicl.model.hooked import HookedModel
 from mechicl.model.shape import Weights, prefixed
@@ -29,7 +31,7 @@ def load(
     """A shipped checkpoint by name, a run folder, or the authors' Haiku weights in a ``.npz``, in evaluation mode.
 
     ``step`` opens a run's snapshot. ``data`` names the data set that it was trained on, as ``--data`` does; only
-    ``model.pixels`` needs it. Nothing is unpickled.
+    ``model.pixels`` needs it. Nothing is unpickled. A recurrent run takes tokens and images too, but has no hooks.
     """
     target, name, path = resolve_device(device), str(checkpoint), Path(checkpoint).expanduser()
     if path.suffix == ".npz" and path.is_file():
@@ -46,7 +48,7 @@ def load(
     if (layout.classes, layout.labels) != (len(images.counts), model.cfg.d_vocab):
         raise MechiclError(f"The files of {name} disagree about its classes: restore its config.json from a copy.")
     if data is not None:
-        characters = load_characters(replace(config, data=str(data)))
+        characters = load_characters(replace(config, data=str(data)), images.fingerprint)
         if characters.fingerprint != images.fingerprint:
             raise MechiclError(
                 f"{data} is not the data that {name} was trained on, which was {config.data}: give that."
@@ -71,6 +73,8 @@ def _weights_file(folder: RunFolder, step: int | None, name: str) -> Path:
 
 def _build(weights: Weights, config: Config, name: str) -> HookedModel:
     try:
+        if config.architecture != "transformer":
+            return cast(HookedModel, RecurrentModel(weights, config, name))
         return HookedModel(weights, config, name)
     except (RuntimeError, KeyError) as error:
         raise MechiclError(

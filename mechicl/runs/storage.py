@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from mechicl.errors import MechiclError
-
-FORMAT = 1
-"""The version of every file of a run folder. ``docs/formats.md`` describes it."""
+from mechicl.runs.version import FORMAT, check_format
 
 PARTIAL = ".partial"
 
@@ -77,8 +75,7 @@ def _digest(tensors: dict[str, Tensor], notes: object) -> str:
 def _versioned(content: Any, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise _damaged(path)
-    if content["format"] > FORMAT:
-        raise MechiclError(f"{path} has format {content['format']}, and this mechicl reads up to {FORMAT}: upgrade it.")
+    check_format(content["format"], path)
     return content
 
 

@@ -2,9 +2,13 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 
 from mechicl.config import Config
+from mechicl.data.characters import Characters
+from mechicl.data.sources import fitted
 from mechicl.model.size import flops_per_step
 from mechicl.progress import progress, say
 from mechicl.sweeps.executors import Executor
@@ -18,14 +22,20 @@ _ENCODER_FLOPS_PER_PIXEL = 40_000
 """For each pixel of one image of an episode, set so that a step through the encoder weighs about what it takes."""
 
 
-def check_data(runs: list[Run], store: Store) -> None:
-    """Reads each data set once, so that data which cannot serve some run is refused before any starts."""
-    pending = [run.config for run in runs if not store.summary_file(run.key).exists()]
-    for path, first in {store.characters_file(config): config for config in pending}.items():
-        characters = store.characters(first)
-        for config in pending:
-            if store.characters_file(config) == path:
-                Ingredients(config, characters)
+def fit_to_data(runs: list[Run], store: Store) -> list[Run]:
+    """Reads each data set once. Defaults shrink to fit it, and data that cannot serve some run is refused."""
+    characters: dict[Path, Characters] = {}
+    fitting, notices = [], []
+    for run in runs:
+        if (path := store.characters_file(run.config)) not in characters:
+            characters[path] = store.characters(run.config)
+        config, notice = fitted(run.config, characters[path], run.given)
+        Ingredients(config, characters[path])
+        fitting.append(replace(run, config=config))
+        notices.append(notice)
+    for notice in filter(None, dict.fromkeys(notices)):
+        say(notice)
+    return fitting
 
 
 def complete(runs: list[Run], store: Store, executor: Executor, on_finish: Callable[[], None]) -> dict[Run, str]:

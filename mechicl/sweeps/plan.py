@@ -15,11 +15,12 @@ OWN_GRID = "grid"
 
 @dataclass(frozen=True)
 class Run:
-    """``varied`` names the settings that tell this run from the others of its study."""
+    """``varied`` names the settings that differ within its study, and ``given`` all that are not defaults."""
 
     study: str
     config: Config
     varied: tuple[str, ...]
+    given: tuple[str, ...]
 
     @property
     def key(self) -> str:
@@ -73,7 +74,7 @@ def plan(
     values = [asdict(config) for config in configs.values()]
     named = dict.fromkeys([*(key for condition in study.conditions for key in condition), *axes])
     varied = tuple(key for key in named if key != "seed" and len({row[key] for row in values}) > 1)
-    return [Run(name, config, varied) for config in configs.values()]
+    return [Run(name, config, varied, (*study.common, *named, *settings)) for config in configs.values()]
 
 
 def _configured(preset: str, settings: Settings, study: Study) -> Config:

@@ -1,2 +1,73 @@
-def present(*a, **k):
-    pass
+"""What a sweep prints and draws from its tables."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mechicl.cli.analysis import print_table, print_text
+from mechicl.figures.studies import plot_study
+from mechicl.sweeps.published import published
+from mechicl.sweeps.studies import Study
+from mechicl.sweeps.tables import Tables
+
+_COLUMNS = {
+    "icl_two_choice": "ICL, two-choice",
+    "icl_full": "ICL, full",
+    "iwl_common": "IWL, top ten",
+    "iwl_rare": "IWL, others",
+    "induction": "induction",
+}
+
+
+def draw(chosen: Mapping[str, Study], tables: Tables, folder: Path) -> dict[str, Path]:
+    """The figure of each study that has rows."""
+    figures = {name: folder / f"{name}.png" for name in chosen if name in set(tables.runs.study)}
+    for name, path in figures.items():
+        plot_study(tables, name, chosen[name].question).savefig(path, dpi=80)
+    return figures
+
+
+def as_json(tables: Tables, figures: Mapping[str, Path]) -> dict[str, Any]:
+    return {
+        name: {"figure": str(path), "runs": json.loads(tables.of(name).runs.to_json(orient="records"))}
+        for name, path in figures.items()
+    }
+
+
+def show(chosen: Mapping[str, Study], tables: Tables, figures: Mapping[str, Path]) -> None:
+    for name, path in figures.items():
+        runs = tables.of(name).runs
+        minutes = runs.seconds.sum() / 60
+        print(f"\n{name}, {chosen[name].question}\n{len(runs)} runs, {minutes:.1f} minutes of training")
+        costs = runs.architecture.nunique() > 1
+        rows = [
+            [condition + _diverged(rows), str(len(rows)), *(_cell(rows, column) for column in _COLUMNS)]
+            + [f"{rows.parameters.iloc[0]:,}", f"{rows.flops.mean() / 1e12:.3g}"] * costs
+            for condition, rows in runs.groupby("condition", sort=False)
+        ]
+        print_table(["condition", "seeds", *_COLUMNS.values()] + ["parameters", "TFLOP"] * costs, rows)
+        print(f"Saved the figure as {path}")
+    if figures:
+        print()
+        print_text(
+            f"Each cell is the mean [lowest, highest] over seeds, on {runs.episodes.min():,} episodes a run, with the "
+            "paper's value in parentheses. ICL is on held-out classes under the 100 rarest labels, where two-choice "
+            "chance is 0.5. Induction is the best head's score, from 0 at chance to 1."
+        )
+        print(f"Every run's figures are in {path.parent / 'runs.csv'}")
+
+
+def _cell(runs: pd.DataFrame, column: str) -> str:
+    if column not in runs or (values := runs[column].dropna()).empty:
+        return ""
+    spread = f" [{values.min():z.2f}, {values.max():z.2f}]" if len(values) > 1 else ""
+    paper = published(runs.iloc[0]).get(column)
+    return f"{values.mean():z.2f}{spread}" + ("" if paper is None else f" ({paper:.2f})")
+
+
+def _diverged(runs: pd.DataFrame) -> str:
+    count = (runs.status == "diverged").sum()
+    return f" ({count} diverged)" if count else ""

@@ -11,12 +11,12 @@ from filelock import FileLock
 
 from mechicl.config import Config
 from mechicl.data.characters import Characters
-from mechicl.data.sources import glyph_count, load_characters
+from mechicl.data.sources import glyph_count
 from mechicl.errors import MechiclError
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.storage import read_json, read_tensors, write_tensors
 from mechicl.sweeps.plan import key_of
-from mechicl.training.prepare import Ingredients
+from mechicl.training.prepare import Ingredients, characters_for
 
 # What a stage does not depend on. A setting that is missing here costs time, but cannot mix up two runs' inputs.
 _AFTER_IMAGES = (
@@ -28,7 +28,7 @@ _AFTER_IMAGES = (
 _AFTER_ENCODER = (*_AFTER_IMAGES, "classes", "noise_draws")
 _AFTER_READING = (
     *_AFTER_ENCODER,
-    *("heldout_characters", "noise", "invert", "encoder", "encoder_steps", "encoder_channels", "joint", "seed"),
+    *("heldout_characters", "noise", "invert", "encoder_steps", "encoder_channels", "joint", "seed"),
 )
 
 
@@ -75,7 +75,7 @@ class Store:
     def characters(self, config: Config) -> Characters:
         """Makes the sweep's folder once the data has been read, so that bad data leaves none behind."""
         if not (path := self.characters_file(config)).exists():
-            found = load_characters(config)
+            found = characters_for(config)
             self.create()
             tensors = {"pixels": found.pixels, "counts": found.counts}
             _made(path, lambda path: write_tensors(path, tensors, {"fingerprint": found.fingerprint}))

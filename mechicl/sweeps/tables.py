@@ -9,7 +9,8 @@ import pandas as pd
 from filelock import FileLock
 
 from mechicl.errors import MechiclError
-from mechicl.runs.storage import FORMAT, write_bytes
+from mechicl.runs.storage import write_bytes
+from mechicl.runs.version import FORMAT, check_format
 from mechicl.sweeps.plan import Run
 from mechicl.sweeps.store import Store
 
@@ -89,8 +90,7 @@ def _read(path: Path, needed: tuple[str, ...]) -> pd.DataFrame:
         newest = pd.to_numeric(table[columns].format).max()
     except (ValueError, KeyError) as error:
         raise MechiclError(f"{path} is not a sweep's table: move it away, or give another --results.") from error
-    if newest > FORMAT:
-        raise MechiclError(f"{path} has format {newest}, and this mechicl reads up to {FORMAT}: upgrade it.")
+    check_format(int(newest) if len(table) else FORMAT, path)
     return table
 
 

@@ -21,7 +21,7 @@ class Ingredients:
 
     def __init__(self, config: Config, characters: Characters | None = None) -> None:
         self.config = config
-        self.characters = characters or load_characters(config)
+        self.characters = characters or characters_for(config)
         self.layout = Layout.plan(config, len(self.characters.counts))
         self.borrowed = _borrow_encoder(config, self.characters) if config.encoder else None
         self.counts = images_per_class(self.characters, self.layout, config)
@@ -51,6 +51,12 @@ class Ingredients:
 
     def _bank(self, device: torch.device) -> PixelBank:
         return PixelBank(self.characters, self.layout, self.counts, self.config.exemplars).to(device)
+
+
+def characters_for(config: Config) -> Characters:
+    """Read as the run that lends its encoder read them, if there is one."""
+    lent = StoredImages.load(RunFolder.find(config.encoder).images_file).fingerprint if config.encoder else None
+    return load_characters(config, lent)
 
 
 def _borrow_encoder(config: Config, characters: Characters) -> Weights:

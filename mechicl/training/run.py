@@ -1,11 +1,13 @@
 """Training into a run folder, from its start or from its last saved state."""
 
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
 
 from mechicl.config import Config
+from mechicl.data.sources import ADAPTABLE, fitted
 from mechicl.devices import resolve_device
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
@@ -14,7 +16,7 @@ from mechicl.runs.images import StoredImages
 from mechicl.training.interrupts import Stopped, on_signals
 from mechicl.training.logs import describe, require_tensorboard, save_curves, tensorboard_log
 from mechicl.training.options import Options
-from mechicl.training.prepare import Ingredients
+from mechicl.training.prepare import Ingredients, characters_for
 from mechicl.training.trainer import Trainer, wants_bf16
 
 
@@ -22,17 +24,21 @@ class Diverged(MechiclError):
     """The loss stopped being finite. Resuming would only repeat that."""
 
 
-def start(config: Config, out: Path, options: Options) -> RunFolder:
-    """Trains into a new folder."""
+def start(config: Config, out: Path, options: Options, given: Collection[str] = ADAPTABLE) -> RunFolder:
+    """Trains into a new folder. Settings that the user has not ``given`` shrink to fit a small data set."""
     folder = RunFolder(out)
     folder.require_unused()
     device = _checked_device(config, options)
-    ingredients = Ingredients(config)
+    characters = characters_for(config)
+    config, notice = fitted(config, characters, given)
+    ingredients = Ingredients(config, characters)
+    if notice:
+        say(notice)
     with folder.locked():
         folder.require_unused()
         folder.write_config(config.anchored())
         _prepare(folder, ingredients, device, options)
-        del ingredients
+        del ingredients, characters
         _Run(folder, config, device, options).finish()
     return folder
 

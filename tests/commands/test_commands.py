@@ -3,26 +3,10 @@ import re
 import shlex
 import subprocess
 import sys
-from importlib import import_module
 
 import pytest
 
 from mechicl.__main__ import COMMANDS
-from mechicl.cli.command import run
-
-
-@pytest.fixture
-def call(tmp_path, monkeypatch, capsys):
-    """Runs a command in this process, which saves the seconds that importing torch takes."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(name, *args):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
-        with pytest.raises(SystemExit) as stop:
-            run(import_module(f"mechicl.{name}").main)
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_the_readme_s_command(command, tmp_path):
@@ -117,6 +101,20 @@ def test_pixel_attribution(call, smoke_run):
         ("train --classes 13000 --image-size 16", "at most 12,800"),
         ("train --device tpu", "use one of auto, cpu"),
         ("train --resume nowhere", "not a run folder"),
+        ("train --match-parameters", "add --architecture lstm"),
+        ("train --supports 1 --classes 100", "lower --alpha"),
+        ("sweep", "Name a study"),
+        ("sweep zipff", "the nearest is 'zipf'"),
+        ("sweep --grid alfa=0,1", "the nearest is 'alpha'"),
+        ("sweep --grid alpha", "has no values"),
+        ("sweep --grid layers=2,x", "give a whole number"),
+        ("sweep zipf --grid p-bursty=0,2", "use 0 to 1"),
+        ("sweep zipf --seeds 0", "use 1 to"),
+        ("sweep zipf --slurm mem=1G", "add --executor slurm"),
+        ("sweep zipf --data nowhere", "does not exist"),
+        ("sweep zipf --device tpu", "use one of auto, cpu"),
+        ("sweep zipf --plot-only", "has no runs of zipf"),
+        ("predict nowhere.toml", "Cannot read nowhere.toml"),
         ("train --resume x --layers 3", "leave out --layers"),
     ],
 )

@@ -97,7 +97,11 @@ def test_a_failed_download_is_not_cached(server, zipped, tmp_path, fault):
 def test_bad_data_is_named(unpacked, tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "cut.zip").write_bytes(b"PK")
-    for path, message in [("nowhere", "does not exist"), ("empty", "no PNG images"), ("cut.zip", "not a whole zip")]:
+    for path, message in [
+        ("nowhere", "does not exist"),
+        ("empty", "no PNG, JPEG, BMP or WebP images"),
+        ("cut.zip", "not a whole zip"),
+    ]:
         with pytest.raises(MechiclError, match=message):
             read(tmp_path / path)
     first, second, *_ = sorted(unpacked.rglob("*.png"))
@@ -105,7 +109,7 @@ def test_bad_data_is_named(unpacked, tmp_path):
     with pytest.raises(MechiclError, match=f"{first} is not a readable image"):
         read(unpacked)
     first.unlink(), second.unlink()
-    with pytest.raises(MechiclError, match="has 6 images, and a class needs 7"):
+    with pytest.raises(MechiclError, match=f"{first.parent} has too few images: it has 6, and needs 7"):
         read(unpacked)
     with pytest.raises(MechiclError, match=r"found 964 characters.*at most 7,528"):
         Layout.plan(Config(), 964)

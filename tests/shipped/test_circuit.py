@@ -8,7 +8,8 @@ import torch
 
 import mechicl
 import probes
-from mechicl.analysis.heads import of_head, position_groups
+from mechicl.analysis.heads import of_head
+from mechicl.episodes.patterns import position_groups
 from mechicl.model.shape import initial_weights
 from mechicl.seeds import stream
 

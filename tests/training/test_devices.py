@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 import mechicl
 import probes
-from mechicl.analysis.heads import head_scores, position_groups
+from mechicl.analysis.heads import head_scores
 from mechicl.config import PRESETS
+from mechicl.episodes.patterns import position_groups
 from mechicl.runs.storage import read_tensors
 from mechicl.training.options import Options
 from mechicl.training.prepare import Ingredients

@@ -1,0 +1,71 @@
+"""From an image file of any kind to grey pixels, dark on light."""
+
+import io
+import warnings
+
+import numpy as np
+import torch
+from jaxtyping import Float, UInt8
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from mechicl.errors import MechiclError
+
+FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP", ".webp": "WEBP"}
+FORMAT_NAMES = "PNG, JPEG, BMP or WebP"
+MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 500 * 10**6
+
+Grey = UInt8[Tensor, "height width"]
+
+
+def decode(content: bytes, shown: str, ink: str) -> tuple[Grey, bool]:
+    """As ``to_grey``. ``shown`` names the file in errors. The size is checked before any pixel is unpacked."""
+    too_large = f"{shown} has more than {MAX_PIXELS:,} pixels, which is the limit: shrink it, or remove it."
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(content), formats=sorted(set(FORMATS.values())))
+        if image.width * image.height <= MAX_PIXELS:
+            return to_grey(image, ink)
+    except Image.DecompressionBombError as error:
+        raise MechiclError(too_large) from error
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise MechiclError(f"{shown} is not a readable image ({FORMAT_NAMES}): replace or remove it.") from error
+    raise MechiclError(too_large)
+
+
+def to_grey(image: Image.Image, ink: str) -> tuple[Grey, bool]:
+    """The pixels, upright and with 255 for paper, and whether the image was light on dark and so has been inverted."""
+    image = ImageOps.exif_transpose(image) or image
+    if image.mode.startswith("I"):
+        grey = _from_16_bits(image, ink)
+    elif image.has_transparency_data:
+        levels, opacity = np.asarray(image.convert("RGBA").convert("LA"), dtype=np.float32).transpose(2, 0, 1)
+        grey = _on_paper(levels, opacity / 255, ink)
+    else:
+        grey = np.array(image.convert("L"))
+    inverted = ink == "light" or (ink == "auto" and _is_light_on_dark(grey))
+    return torch.from_numpy(255 - grey if inverted else grey), inverted
+
+
+def _from_16_bits(image: Image.Image, ink: str) -> UInt8[np.ndarray, "height width"]:
+    """Pillow's own conversion clips at 255. Some programs do store 8-bit levels in 16 bits, and those stay."""
+    raw = np.asarray(image)
+    levels = raw.astype(np.float32) / (257 if raw.max() > 255 else 1)
+    return _on_paper(levels.clip(0, 255), (raw != image.info.get("transparency", -1)).astype(np.float32), ink)
+
+
+def _on_paper(
+    levels: Float[np.ndarray, "height width"], opacity: Float[np.ndarray, "height width"], ink: str
+) -> UInt8[np.ndarray, "height width"]:
+    """What shows in a mostly clear image is its ink, and in a mostly opaque one its paper."""
+    shown_is_light = (levels * opacity).sum() > 127.5 * opacity.sum()
+    white = {"dark": True, "light": False}.get(ink, shown_is_light == (opacity.mean() > 0.5))
+    return (levels * opacity + 255 * white * (1 - opacity)).round().astype(np.uint8)
+
+
+def _is_light_on_dark(grey: UInt8[np.ndarray, "height width"]) -> bool:
+    """Paper is the side that most of the image and of its border are on. An image and its negative get the same."""
+    low, high = int(grey.min()), int(grey.max())
+    dark = grey <= ((low + high) // 2 if low < high else 127)
+    return bool(dark.mean() + np.concatenate([dark[0], dark[-1], dark[:, 0], dark[:, -1]]).mean() > 1)

@@ -1,0 +1,39 @@
+"""A model as files that TransformerLens alone can open."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from mechicl.episodes.sampler import sample_episodes
+from mechicl.model.hooked import HookedModel
+from mechicl.model.shape import EPS
+from mechicl.progress import progress
+from mechicl.runs.storage import write_bytes, write_json
+from mechicl.runs.version import FORMAT
+
+_LOADER = Path(__file__).with_name("export_loader.py")
+_CHECKED_EPISODES = 8
+
+
+@torch.no_grad()
+def write_export(model: HookedModel, out: Path, episodes: int, seed: int) -> None:
+    """The images become ordinary tokens: ``W_E`` gets a row for each, after the labels'."""
+    cfg, layout = model.cfg, model.sampler.layout
+    tokens, rows = torch.arange(model.embed.size, device=cfg.device), []
+    with progress("Embedding the images", len(tokens)) as advance:
+        for part in tokens.split(4096):
+            rows.append(model.token_vectors(part))
+            advance(len(part))
+    weights = {name: value for name, value in model.state_dict().items() if not name.startswith("encoder.")}
+    weights |= {"embed.W_E": torch.cat(rows), "pos_embed.W_pos": model.W_pos}
+    batch = sample_episodes(model, "icl", episodes, seed=seed, label_ranks=layout.middle_ranks())
+    examples = vars(batch) | {"answers": batch.answers, "logits": model.query_logits(batch.tokens[:_CHECKED_EPISODES])}
+    shape = {name: getattr(cfg, name) for name in ("n_layers", "n_heads", "d_model", "d_head", "d_mlp", "n_ctx")}
+    settings = {"d_vocab": len(tokens), "d_vocab_out": cfg.d_vocab, "act_fn": "gelu_new", "eps": EPS}
+    out.mkdir(parents=True, exist_ok=True)
+    for name, tensors in (("model", weights), ("episodes", examples)):
+        plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
+        write_bytes(out / f"{name}.safetensors", safetensors.torch.save(plain, {"mechicl_export": str(FORMAT)}))
+    write_json(out / "transformer_lens.json", {"config": shape | settings | {"normalization_type": "LN"}})
+    write_bytes(out / "load.py", _LOADER.read_bytes())

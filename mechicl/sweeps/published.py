@@ -1,0 +1,41 @@
+"""The paper's end-of-training accuracies, read from its plots to about ±0.03 (Chan et al., 2022, figures 2 to 8)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mechicl.sweeps.studies import Settings, grid
+
+_ICL = "icl_two_choice"
+_BURSTINESS = grid(p_bursty=(0.0, 0.5, 0.9, 1.0))
+_CLASSES = grid(classes=(100, 1600, 12_800))
+_SKEWS = grid(alpha=(0.0, 0.5, 1.0, 1.5, 2.0, 3.0))
+
+# For each study: a column of the tables, the conditions, and the value of each.
+_PUBLISHED: dict[str, list[tuple[str, list[Settings], Sequence[float]]]] = {
+    "burstiness": [(_ICL, _BURSTINESS, (0.50, 0.54, 0.68, 0.77)), ("iwl_rare", _BURSTINESS, (0.91, 0.79, 0.25, 0))],
+    "classes": [(_ICL, _CLASSES, (0.50, 0.67, 0.93)), ("iwl_rare", _CLASSES, (1, 0.26, 0))],
+    "labels": [(_ICL, grid(labels_per_class=(1, 2, 5, 10)), (0.75, 0.87, 0.88, 0.88))],
+    "variation": [
+        (
+            _ICL,
+            grid(exemplars=(1,), noise=(0.0, 0.1, 0.5), p_bursty=(0.5, 0.9, 1.0)),
+            (0.50, 0.50, 0.50, 0.50, 0.50, 0.88, 0.50, 0.66, 0.93),
+        )
+    ],
+    "zipf": [
+        (_ICL, _SKEWS, (0.73, 0.84, 0.88, 0.50, 0.50, 0.50)),
+        ("iwl_common", _SKEWS, (0.04, 0.13, 0.94, 1, 1, 0.74)),
+    ],
+    "architecture": [(_ICL, grid(architecture=("lstm", "rnn")), (0.50, 0.50))],
+}
+
+
+def published(run: Mapping[str, Any]) -> dict[str, float]:
+    """By column, for a row of ``runs.csv``. The paper's ICL is for labels 0 and 1, and without skew its IWL is of all
+    classes."""
+    return {
+        column: float(value)
+        for column, conditions, values in _PUBLISHED.get(run["study"], [])
+        for condition, value in zip(conditions, values, strict=True)
+        if all(run[name] == setting for name, setting in condition.items())
+    }

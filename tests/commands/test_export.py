@@ -1,0 +1,32 @@
+import runpy
+import subprocess
+import sys
+
+import pytest
+import torch
+from circuitsvis.attention import attention_heads
+
+import mechicl
+
+
+@pytest.fixture
+def exported(call, tmp_path):
+    assert call("export", "--checkpoint", "omniglot-zipf-2l", "--episodes", 8)[0] == 0
+    return tmp_path / "omniglot-zipf-2l-export"
+
+
+def test_an_export_loads_without_mechicl_and_is_never_overwritten(exported, call):
+    code = "import runpy, sys; sys.modules.update(mechicl=None, probes=None); runpy.run_path(sys.argv[1], run_name='__main__')"
+    assert b"The logits are mechicl's" in subprocess.check_output([sys.executable, "-c", code, exported / "load.py"])
+    assert "never overwritten" in call("export", "--checkpoint", "omniglot-zipf-2l")[2]
+
+
+@torch.no_grad()
+def test_an_export_has_the_same_logits_and_attention_which_circuitsvis_takes(exported):
+    ours, plain = mechicl.load("omniglot-zipf-2l"), runpy.run_path(exported / "load.py")["load_model"]()
+    tokens = mechicl.sample_episodes(ours, "bursty", 4, seed=5).tokens
+    (expected, ours_cache), (logits, cache) = ours.run_with_cache(tokens), plain.run_with_cache(tokens)
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(cache["pattern", 1], ours_cache["pattern", 1], atol=1e-5, rtol=0)
+    names = ours.to_str_tokens(tokens[0])
+    assert names[-1] in str(attention_heads(cache["pattern", 1][0], names))

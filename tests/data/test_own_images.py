@@ -1,0 +1,221 @@
+"""The same drawings, saved in every way that users save them."""
+
+import json
+import shutil
+import struct
+import unicodedata
+import zipfile
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mechicl
+from mechicl import MechiclError
+from mechicl.config import Config
+from mechicl.data import files
+from mechicl.data.glyphs import draw_glyphs
+from mechicl.data.sources import fitted, load_characters
+
+NAMES = ["café", "猫", "Ünï", "a b", "dog.v2", "zebra"]
+COUNTS = [7, 9, 8, 12, 7, 10]
+DRAWINGS = draw_glyphs(40, len(NAMES)).pixels.view(len(NAMES), 20, 40, 40).numpy()
+
+
+def grey(levels):
+    return Image.fromarray(levels)
+
+
+def clear(levels, ink):
+    return Image.fromarray(np.stack([np.full_like(levels, ink)] * 3 + [255 - levels], axis=-1))
+
+
+def scrambled_palette(levels):
+    image = Image.fromarray(levels ^ 0x55)
+    image.putpalette([level ^ 0x55 for level in range(256) for _ in range(3)])
+    return image
+
+
+def on_its_side(levels):
+    image = grey(levels).rotate(90)
+    image.getexif()[0x0112] = 6
+    return image
+
+
+def save(root, convert=grey, suffix=".png", drawings=DRAWINGS, names=NAMES, **options):
+    for name, count, images in zip(names, COUNTS, drawings, strict=True):
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            image = convert(images[index])
+            image.save(root / name / f"{index:02}{suffix}", exif=image.getexif(), **options)
+    return root
+
+
+def read(path, **settings):
+    return load_characters(Config(data=str(path), **settings))
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("plain") / "data")
+
+
+def assert_same(found, expected, within=0):
+    assert found.counts.equal(expected.counts)
+    assert (found.pixels.int() - expected.pixels.int()).abs().max() <= within
+
+
+WAYS = {
+    "bmp": {"suffix": ".BMP"},
+    "webp": {"suffix": ".WebP", "lossless": True},
+    "colour": {"convert": lambda levels: grey(levels).convert("RGB")},
+    "opaque alpha": {"convert": lambda levels: grey(levels).convert("RGBA")},
+    "16-bit": {"convert": lambda levels: grey(levels.astype(np.uint16) * 257)},
+    "8 bits in 16": {"convert": lambda levels: grey(levels.astype(np.uint16))},
+    "palette": {"convert": scrambled_palette},
+    "negative": {"convert": lambda levels: grey(255 - levels)},
+    "16-bit negative": {"convert": lambda levels: grey((255 - levels).astype(np.uint16) * 257)},
+    "black on clear": {"convert": lambda levels: clear(levels, 0)},
+    "white on clear": {"convert": lambda levels: clear(levels, 255)},
+    "grey and alpha": {"convert": lambda levels: clear(levels, 0).convert("LA")},
+    "turned by exif": {"convert": on_its_side},
+    "decomposed names": {"names": [unicodedata.normalize("NFD", name) for name in NAMES]},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_lossless_ways_give_the_same_pixels(plain, tmp_path, way):
+    found, expected = read(save(tmp_path, **WAYS[way])), read(plain)
+    assert_same(found, expected)
+    assert found.fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize(("suffix", "mode"), [(".JPG", "L"), (".jpeg", "RGB"), (".jpg", "CMYK"), (".webp", "RGB")])
+def test_lossy_ways_give_nearly_the_same_pixels(plain, tmp_path, suffix, mode):
+    assert_same(read(save(tmp_path, lambda levels: grey(levels).convert(mode), suffix, quality=95)), read(plain), 12)
+
+
+def test_one_bit_images_and_a_clear_palette_entry(tmp_path):
+    stark = (DRAWINGS > 127).astype(np.uint8) * 255
+    expected = read(save(tmp_path / "grey", drawings=stark))
+    assert_same(read(save(tmp_path / "bits", lambda levels: grey(levels > 0), drawings=stark)), expected)
+
+    def all_black(levels):
+        image = grey(levels // 255)
+        image.putpalette([0] * 6)
+        return image
+
+    assert_same(read(save(tmp_path / "clear", all_black, drawings=stark, transparency=1)), expected)
+
+
+def test_images_of_other_sizes(plain, tmp_path):
+    found = read(save(tmp_path, lambda levels: grey(levels).resize((320, 200), Image.Resampling.BICUBIC)))
+    assert (found.pixels.float() - read(plain).pixels).abs().mean() < 2
+
+
+@pytest.mark.parametrize("separator", ["/", "\\"])
+def test_wrappers_zips_links_and_junk_change_nothing(plain, tmp_path, separator):
+    deep = shutil.copytree(plain, tmp_path / "top" / "a" / "b")
+    for junk in (".DS_Store", "notes.txt", "zebra/Thumbs.db", "zebra/._00.png", "__MACOSX/zebra/00.png"):
+        (deep / junk).parent.mkdir(parents=True, exist_ok=True)
+        (deep / junk).write_text("junk")
+    shutil.copy(deep / "zebra" / "00.png", deep / "preview.png")
+    with zipfile.ZipFile(tmp_path / "data.ZIP", "w") as archive:
+        for file in (tmp_path / "top").rglob("*"):
+            if file.is_file():
+                archive.writestr(separator.join(file.relative_to(tmp_path).parts), file.read_bytes())
+    (deep / "zebra" / "loop").symlink_to(deep)
+    (deep / "猫").rename(tmp_path / "elsewhere")
+    (deep / "猫").symlink_to(tmp_path / "elsewhere")
+    for path in (tmp_path / "top", deep, tmp_path / "data.ZIP"):
+        assert read(path).fingerprint == read(plain).fingerprint
+
+
+def test_a_zip_whose_utf8_names_are_not_marked_as_such(plain, tmp_path):
+    class Unmarked(zipfile.ZipInfo):
+        def _encodeFilenameFlags(self):
+            return self.filename.encode(), 0
+
+    with zipfile.ZipFile(tmp_path / "mac.zip", "w") as archive:
+        for file in plain.rglob("*.png"):
+            archive.writestr(Unmarked(str(file.relative_to(plain))), file.read_bytes())
+    assert read(tmp_path / "mac.zip").fingerprint == read(plain).fingerprint
+
+
+def test_ink_overrides_the_guess_which_is_announced(plain, tmp_path, capsys):
+    negative = save(tmp_path, **WAYS["negative"])
+    read(negative)
+    assert "Inverted 53 of 53 images" in capsys.readouterr().err
+    assert_same(read(negative, ink="light"), read(plain))
+    assert read(negative, ink="dark").pixels.float().mean() < 64
+
+
+def test_data_is_read_as_a_stored_run_read_it(tmp_path):
+    save(tmp_path / "outer", **WAYS["negative"])
+    # What version 0.1 stored for these files.
+    stored = files.read_characters(tmp_path, 28, 7, "dark", plain=True)
+    assert stored.counts.tolist() != read(tmp_path).counts.tolist()
+    assert_same(load_characters(Config(data=str(tmp_path)), stored.fingerprint), stored)
+
+
+def png_header(side):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0)) + chunk(b"IDAT", b"")
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is not a readable image"),
+        (png_header(40), "is not a readable image"),
+        (png_header(9000), "has more than 80,000,000 pixels"),
+        (png_header(60_000), "has more than 80,000,000 pixels"),
+    ],
+)
+def test_a_bad_image_is_named(plain, tmp_path, content, message):
+    bad = shutil.copytree(plain, tmp_path / "data") / "猫" / "03.png"
+    bad.write_bytes(content)
+    with pytest.raises(MechiclError, match=f"{bad} {message}"):
+        read(tmp_path / "data")
+
+
+def test_sizes_are_refused_before_anything_is_decoded(tmp_path):
+    for index in range(102):
+        (tmp_path / f"c{index % 2}").mkdir(exist_ok=True)
+        with (tmp_path / f"c{index % 2}" / f"{index}.bmp").open("wb") as file:
+            file.truncate(499 * 10**6)
+    with pytest.raises(MechiclError, match="unpacks to over 50 GB"):
+        read(tmp_path)
+    with zipfile.ZipFile(tmp_path / "big.zip", "w") as archive:
+        archive.writestr("a/0.png", b"")
+        archive.infolist()[0].file_size = 501 * 10**6
+    with pytest.raises(MechiclError, match=r"big.zip/a/0.png is over 500 MB"):
+        read(tmp_path / "big.zip")
+
+
+def test_one_folder_is_not_a_data_set(plain):
+    with pytest.raises(MechiclError, match="put each class in a folder"):
+        read(plain / "zebra")
+
+
+def test_only_defaults_that_do_not_fit_shrink(plain):
+    characters = read(plain)
+    assert fitted(Config(), characters, ())[0] == Config(classes=32, heldout_characters=2)
+    assert fitted(Config(classes=4), characters, ["classes"])[0] == Config(classes=4, heldout_characters=2)
+    fitting = Config(classes=8, heldout_characters=5)
+    assert fitted(fitting, characters, ()) == (fitting, "")
+
+
+def test_training_adapts_to_small_data_and_says_so(plain, call):
+    flags = ["--preset", "smoke", "--steps", 2, "--data", plain]
+    status, _, err = call("train", *flags, "--classes", 50)
+    assert status == 2 and "found 6 characters" in err
+    status, out, err = call("train", *flags, "--json")
+    assert status == 0 and "--heldout-characters 2 and --classes 32" in err
+    model = mechicl.load(json.loads(out)["run"], data=plain)
+    assert model.pixels(mechicl.sample_episodes(model, "icl", 2).tokens).shape == (2, 9, 28, 28)
