@@ -184,17 +184,16 @@ def test_a_bad_image_is_named(plain, tmp_path, content, message):
         read(tmp_path / "data")
 
 
-def test_sizes_are_refused_before_anything_is_decoded(tmp_path):
-    for index in range(102):
-        (tmp_path / f"c{index % 2}").mkdir(exist_ok=True)
-        with (tmp_path / f"c{index % 2}" / f"{index}.bmp").open("wb") as file:
-            file.truncate(499 * 10**6)
-    with pytest.raises(MechiclError, match="unpacks to over 50 GB"):
-        read(tmp_path)
+@pytest.mark.parametrize(
+    ("count", "megabytes", "message"),
+    [(102, 499, "unpacks to over 50 GB"), (1, 501, "big.zip/c0/0.png is over 500 MB")],
+)
+def test_sizes_are_refused_before_anything_is_decoded(tmp_path, count, megabytes, message):
     with zipfile.ZipFile(tmp_path / "big.zip", "w") as archive:
-        archive.writestr("a/0.png", b"")
-        archive.infolist()[0].file_size = 501 * 10**6
-    with pytest.raises(MechiclError, match=r"big.zip/a/0.png is over 500 MB"):
+        for index in range(count):
+            archive.writestr(f"c{index % 2}/{index}.png", b"")
+            archive.infolist()[-1].file_size = megabytes * 10**6
+    with pytest.raises(MechiclError, match=message):
         read(tmp_path / "big.zip")
 
 
