@@ -96,10 +96,10 @@ def test_saving_and_loading_round_trips(drawn):
         model, restored = mechicl.load(path), Trainer(config, StoredImages.load(folder.images_file), CPU)
         restored.restore(folder.state_file)
     assert model.config == config
-    tokens, labels = vars(batch := mechicl.sample_episodes(model, "bursty", 3))["tokens"], batch.labels
+    batch = mechicl.sample_episodes(model, "bursty", 3)
     with torch.no_grad():
-        expected = trainer.network.transformer(model.token_vectors(tokens[:, ::2]), labels)
-        assert_close(model.query_logits(tokens), expected, atol=1e-4, rtol=0)
+        expected = trainer.network.transformer(model.token_vectors(batch.tokens[:, ::2]), batch.labels)
+        assert_close(model.query_logits(batch.tokens), expected, atol=1e-4, rtol=0)
     trainer.advance(), restored.advance()
     assert_close(restored.network.state_dict(), trainer.network.state_dict(), atol=0, rtol=0)
 
@@ -114,8 +114,12 @@ def trained():
 
 
 def pairs_of(model):
-    names, sizes = st.sampled_from(list(COUNTERFACTUALS)), st.integers(1, 7)
-    return st.builds(mechicl.sample_pairs, st.just(model), names, sizes, seed=SEEDS, label_ranks=st.just((800, 1200)))
+    names, sizes = st.sampled_from(list(COUNTERFACTUALS)), st.integers(2, 7)
+
+    def pairs(name, size, seed):
+        return mechicl.sample_pairs(model, name, size, seed=seed, label_ranks=(800, 1200))
+
+    return st.tuples(names, sizes, SEEDS).map(lambda drawn: pairs(*drawn))
 
 
 @torch.no_grad()

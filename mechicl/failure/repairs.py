@@ -148,10 +148,9 @@ def _measure(
     subject: Subject, name: str, settings: tuple[float | str | None, ...], answer: Answerer, n: int, seed: int
 ) -> list[Point]:
     def right(episodes: Episodes, labels_per_class: int = 1) -> Tensor:
-        parts = [episodes[start : start + BATCH] for start in range(0, n, BATCH)]
         hits = [
             torch.stack([score(logits, part, labels_per_class).full for logits in answer(part.tokens)])
-            for part in parts
+            for part in episodes.split(BATCH)
         ]
         return torch.cat(hits, dim=1).float()
 

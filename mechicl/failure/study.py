@@ -105,10 +105,10 @@ def _gathered(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def study_band(subject: Subject, band: Band, n: int, intervene: bool = True) -> Finding:
-    seed, slices = subject.seed + 1, [slice(start, start + BATCH) for start in range(0, n, BATCH)]
+    seed = subject.seed + 1
     batch = subject.episodes(band, n, seed)
     seen, resampled = (
-        _gathered([_observe(subject, batch[rows]) for rows in slices]),
+        _gathered([_observe(subject, part) for part in batch.split(BATCH)]),
         Bootstrap(batch, subject.layout, "icl", seed),
     )
 
@@ -127,8 +127,8 @@ def study_band(subject: Subject, band: Band, n: int, intervene: bool = True) -> 
     if intervene and fails(two_choice, gap):
         anchor, twin = subject.episodes(subject.anchor, n, seed), subject.episodes(band, n, seed, "twin")
         strangers = batch.tokens[:, -1].roll(1)
-        trials = (Trial(subject, batch[rows], anchor[rows], twin[rows], strangers[rows]) for rows in slices)
-        right = _gathered([_intervene(trial) for trial in trials])
+        parts = zip(*(whole.split(BATCH) for whole in (batch, anchor, twin, strangers)), strict=True)
+        right = _gathered([_intervene(Trial(subject, *part)) for part in parts])
         for test in HYPOTHESES:
             treated, control = right[test.name], right[f"{test.name}/control"]
             rises = treated - seen["full"], control - seen["full"], treated - control

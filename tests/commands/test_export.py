@@ -16,17 +16,22 @@ def exported(call, tmp_path):
 
 
 def test_an_export_loads_without_mechicl_and_is_never_overwritten(exported, call):
-    code = "import runpy, sys; sys.modules.update(mechicl=None, probes=None); runpy.run_path(sys.argv[1], run_name='__main__')"
+    code = "import runpy, sys; sys.modules.update(mechicl=None, probes=None)\n"
+    code += "runpy.run_path(sys.argv[1], run_name='__main__')"
     assert b"The logits are mechicl's" in subprocess.check_output([sys.executable, "-c", code, exported / "load.py"])
     assert "never overwritten" in call("export", "--checkpoint", "omniglot-zipf-2l")[2]
 
 
 @torch.no_grad()
-def test_an_export_has_the_same_logits_and_attention_which_circuitsvis_takes(exported):
+def test_an_export_has_the_same_logits_and_attention_which_circuitsvis_draws(exported, browse, tmp_path):
     ours, plain = mechicl.load("omniglot-zipf-2l"), runpy.run_path(exported / "load.py")["load_model"]()
     tokens = mechicl.sample_episodes(ours, "bursty", 4, seed=5).tokens
     (expected, ours_cache), (logits, cache) = ours.run_with_cache(tokens), plain.run_with_cache(tokens)
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(cache["pattern", 1], ours_cache["pattern", 1], atol=1e-5, rtol=0)
     names = ours.to_str_tokens(tokens[0])
-    assert names[-1] in str(attention_heads(cache["pattern", 1][0], names))
+    drawing = attention_heads(cache["pattern", 1][0], names).local_src
+    (tmp_path / "heads.html").write_text(f"<meta charset=utf-8>{drawing}", "utf-8")
+    page = browse(tmp_path / "heads.html")
+    page.wait_for_selector("canvas")
+    assert page.locator("canvas").count() > 8 and names[-1] in page.inner_text("body")

@@ -1,0 +1,96 @@
+"""Checks an installed mechicl, as from a wheel or a git URL. Run it with the Python of that environment:
+
+    python -I scripts/check_install.py
+
+Every command must work in an empty folder on a shipped checkpoint, answer ``--help`` within a second, and leave the
+installed files as they were.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+import mechicl
+from mechicl.__main__ import COMMANDS
+
+PACKAGE = Path(mechicl.__file__).parent
+SMALL = "--checkpoint omniglot-zipf-2l --episodes 16"
+ARGUMENTS = {
+    "report": SMALL,
+    "sweep": "--grid alpha=1 --preset smoke --seeds 1 --workers 2",
+    "circuit": SMALL,
+    "explain": SMALL,
+    "repair": SMALL,
+    "train": "--preset smoke --encoder omniglot-zipf",
+    "evaluate": "--checkpoint omniglot-uniform --episodes 16",
+    "patch": "--layer 3 --episodes 16",
+    "attention": SMALL,
+    "attribute": SMALL,
+    "predict": "episode.toml",
+    "export": SMALL,
+}
+MAX_CHECKPOINT_BYTES = 40 * 10**6
+
+
+def installed_files() -> dict[Path, bytes]:
+    """But for Python's own bytecode caches."""
+    files = [file for name in ("mechicl", "probes") for file in (PACKAGE.parent / name).rglob("*")]
+    return {
+        file: hashlib.sha256(file.read_bytes()).digest() for file in files if file.is_file() and file.suffix != ".pyc"
+    }
+
+
+def write_episode(folder: Path) -> None:
+    for name, shape in (("ring", "ellipse"), ("bar", "line")):
+        image = Image.new("L", (64, 64), 255)
+        getattr(ImageDraw.Draw(image), shape)((12, 12, 52, 52), width=3)
+        image.save(folder / f"{name}.png")
+    context = json.dumps([["ring.png", "ring"], ["bar.png", "bar"]] * 4)
+    (folder / "episode.toml").write_text(f'query = "bar.png"\ncontext = {context}\n')
+
+
+def run(folder: Path, name: str, arguments: str) -> tuple[str, float]:
+    """The command's output, and its seconds."""
+    argv, began = [sys.executable, "-m", f"mechicl.{name}", *arguments.split()], time.perf_counter()
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(argv, cwd=folder, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{name} {arguments} failed:\n{done.stderr}")
+    return done.stdout, time.perf_counter() - began
+
+
+def main() -> None:
+    if not PACKAGE.is_relative_to(sysconfig.get_path("purelib")):
+        sys.exit(f"{PACKAGE} is a checkout: install the package without -e, and run this with python -I.")
+    if set(ARGUMENTS) != set(COMMANDS):
+        sys.exit(f"Give ARGUMENTS an entry for each of {', '.join(COMMANDS)}.")
+    before = installed_files()
+    if sum(file.stat().st_size for file in before if "checkpoints" in file.parts) > MAX_CHECKPOINT_BYTES:
+        sys.exit(f"The checkpoints exceed {MAX_CHECKPOINT_BYTES:,} bytes.")
+    with tempfile.TemporaryDirectory() as temporary:
+        write_episode(folder := Path(temporary))
+        # The best of three, so that a busy machine does not fail it.
+        slowest = max(min(run(folder, name, "--help")[1] for _ in range(3)) for name in COMMANDS)
+        print(f"--help     {slowest:.2f} s at most")
+        if slowest > 1:
+            sys.exit("--help must answer within a second: import heavy libraries inside main.")
+        with ThreadPoolExecutor(2) as pool:
+            outcomes = pool.map(lambda name: run(folder, name, f"{ARGUMENTS[name]} --json"), ARGUMENTS)
+            for name, (output, seconds) in zip(ARGUMENTS, outcomes, strict=True):
+                print(f"{name:<10} {seconds:.0f} s, format {json.loads(output)['format']}", flush=True)
+    if changed := {str(file) for file, _ in before.items() ^ installed_files().items()}:
+        sys.exit(f"The commands changed the installed package: {', '.join(sorted(changed))}")
+    print("The install works.")
+
+
+if __name__ == "__main__":
+    main()
