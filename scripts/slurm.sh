@@ -5,8 +5,14 @@
 #   apt-get install slurmctld slurmd slurm-client munge
 #   scripts/slurm.sh FOLDER && export SLURM_CONF=FOLDER/slurm.conf
 #
-# Jobs of the partition "high" pre-empt those of "low". `scontrol shutdown` stops it.
+# Jobs of the partition "high" pre-empt those of "low". `scripts/slurm.sh FOLDER stop` stops it.
 set -euo pipefail
+if [ "${2:-}" = stop ]; then
+  for daemon in slurmd slurmctld munged; do
+    [ ! -f "$1/$daemon.pid" ] || pkill --pidfile "$1/$daemon.pid" --exact "$daemon" || true
+  done
+  exit 0
+fi
 mkdir -p "${1:?give a folder for the state and logs of Slurm}"/{state,spool}
 home=$(realpath "$1")
 host=$(hostname -s)

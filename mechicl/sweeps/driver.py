@@ -50,7 +50,7 @@ def complete(runs: list[Run], store: Store, executor: Executor, on_finish: Calla
         store.error_file(key).unlink(missing_ok=True)
     clock, signals, failed = _Clock(pending, store), list[int](), {}
     with on_signals(signals.append), progress("Sweeping", clock.total) as advance:
-        executor.submit({key: run.config for key, run in pending.items()})
+        executor.submit(_encoders_first({key: run.config for key, run in pending.items()}, store))
         while pending and not signals:
             ended = pending.keys() - executor.unfinished()
             advance(clock.update(ended))
@@ -70,6 +70,12 @@ def complete(runs: list[Run], store: Store, executor: Executor, on_finish: Calla
         if pending:
             raise Stopped(f"{executor.leave()} The same command continues the sweep.", signals[0])
     return failed
+
+
+def _encoders_first(configs: dict[str, Config], store: Store) -> dict[str, Config]:
+    """One run for each encoder goes ahead, so that workers do not sit waiting for the same one."""
+    leaders = {store.encoder_file(config): key for key, config in reversed(configs.items())}.values()
+    return {key: config for key, config in configs.items() if key in leaders} | configs
 
 
 class _Clock:

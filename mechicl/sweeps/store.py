@@ -82,12 +82,15 @@ class Store:
         tensors, notes = read_tensors(path)
         return Characters(tensors["pixels"], tensors["counts"], notes["fingerprint"])
 
+    def encoder_file(self, config: Config) -> Path:
+        return self._input("encoder", config, _AFTER_ENCODER)
+
     def images_file(self, config: Config, device: torch.device) -> Path:
         """What ``python -m mechicl.train`` would prepare. The first run to need it makes it."""
 
         def prepare(path: Path) -> None:
             ingredients = Ingredients(config, self.characters(config))
-            encoder = self._input("encoder", config, _AFTER_ENCODER)
+            encoder = self.encoder_file(config)
             _made(encoder, lambda path: write_tensors(path, ingredients.encoder(device), {}))
             ingredients.prepare(device, read_tensors(encoder)[0]).save(path)
 

@@ -27,8 +27,8 @@ def grid(**axes: Sequence[Any]) -> list[Settings]:
 
 
 def recipe(preset: str) -> Settings:
-    """What every sweep changes in a preset."""
-    return {"layers": 2, "eval_episodes": 256, "snapshots": 0} if preset == "quick" else {}
+    """What every sweep changes in a preset. A briefly trained encoder confuses Omniglot's classes, which caps IWL."""
+    return {"layers": 2, "encoder_steps": 3000, "eval_episodes": 256, "snapshots": 0} if preset == "quick" else {}
 
 
 def studies(preset: str) -> dict[str, Study]:
@@ -36,7 +36,7 @@ def studies(preset: str) -> dict[str, Study]:
     quick, smoke = preset == "quick", preset == "smoke"
     few, some, many = (16, 64, 128) if smoke else (100, 1600, 12_800)
     even, skewed = {"classes": some, "alpha": 0.0}, {"classes": many}
-    short = {"steps": 3000} if quick else {}
+    short, brief_encoder = ({"steps": 3000}, {"encoder_steps": 500}) if quick else ({}, {})
     searches = {"quick": {2: 15, 12: 3}, "paper": {2: 15, 12: 15}, "smoke": {2: 2}}[preset]
     return {
         "burstiness": Study("figure 2: the share of bursty episodes", grid(p_bursty=(0.0, 0.5, 0.9, 1.0)), even),
@@ -82,7 +82,7 @@ def studies(preset: str) -> dict[str, Study]:
         "glyphs": Study(
             "control 4: distinct characters against rotated and flipped ones",
             grid(glyphs=(many // 8 + 23, many + 23)),
-            {"classes": many, "alpha": 0.0, "heldout_characters": 23} | short,
+            {"classes": many, "alpha": 0.0, "heldout_characters": 23} | short | brief_encoder,
             fixed={"data": "glyphs"},
         ),
     }

@@ -74,7 +74,7 @@ def test_tables_of_another_kind_or_a_newer_format_are_left_alone(call, tmp_path)
 
 
 def long_sweep(tmp_path, *flags):
-    """Starts a sweep of one run, and returns it with the run's folder once the run is under way."""
+    """Starts a sweep, and returns it with the folder of its first run once that is under way."""
     argv = [sys.executable, "-m", "mechicl.sweep", "--grid", "steps=600", "--eval-every", "50", *SMOKE, *flags]
     process = subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True)
     [metrics] = wait_for(lambda: [path for path in tmp_path.glob("*/runs/*/metrics.jsonl") if path.stat().st_size])
@@ -96,8 +96,10 @@ def test_ctrl_c_saves_the_runs_and_the_same_command_goes_on(tmp_path, call):
 @pytest.mark.skipif(not os.environ.get("MECHICL_TEST_SLURM"), reason="needs scripts/slurm.sh and MECHICL_TEST_SLURM=1")
 @pytest.mark.parametrize("cause", ["pre-emption", "time limit"])
 def test_on_slurm_a_job_is_requeued_and_resumes(tmp_path, cause):
-    process, folder = long_sweep(tmp_path, "--executor", "slurm", "--slurm", "partition=low", "--slurm", "exclusive")
-    job = next(tmp_path.glob("*/logs/*.job")).read_text()
+    flags = ["--seeds", "2", "--executor", "slurm", "--slurm", "partition=low", "--slurm", "exclusive"]
+    process, folder = long_sweep(tmp_path, *flags)
+    job = (logs := tmp_path / "my sweep" / "logs").joinpath(f"{folder.path.name}.job").read_text()
+    assert "_" in job, "not part of an array"
     if cause == "pre-emption":
         subprocess.run(["sbatch", "--partition=high", "--exclusive", "--output=/dev/null", "--wrap=true"], check=True)
     else:
@@ -107,5 +109,5 @@ def test_on_slurm_a_job_is_requeued_and_resumes(tmp_path, cause):
     saved = read_tensors(folder.state_file)[1]["step"]
     subprocess.run(["scontrol", "update", f"job={job}", "StartTime=now"], check=True)
     err = process.communicate(timeout=400)[1]
-    assert process.returncode == 0 and "finished at step 600" in err and 50 <= saved < 600
-    assert f"from step {saved}" in next(tmp_path.glob("*/logs/*.err")).read_text()
+    assert process.returncode == 0 and err.count("finished at step 600") == 2 and 50 <= saved < 600
+    assert f"from step {saved}" in (logs / f"{job}_0_log.err").read_text()
