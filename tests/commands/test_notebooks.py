@@ -12,7 +12,7 @@ def figures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
-@pytest.mark.parametrize("name", ["1-tour", "2-induction-circuit", "3-selection-failure"])
+@pytest.mark.parametrize("name", ["1-tour", "2-induction-circuit", "3-selection-failure", "4-circuit-forming"])
 def test_a_notebook_runs_offline_and_draws_the_figures_that_it_stores(name, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
