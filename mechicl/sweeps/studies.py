@@ -36,7 +36,9 @@ def studies(preset: str) -> dict[str, Study]:
     quick, smoke = preset == "quick", preset == "smoke"
     few, some, many = (16, 64, 128) if smoke else (100, 1600, 12_800)
     even, skewed = {"classes": some, "alpha": 0.0}, {"classes": many}
-    short, brief_encoder = ({"steps": 3000}, {"encoder_steps": 500}) if quick else ({}, {})
+    short = {"steps": 3000} if quick else {}
+    # For the studies in which conditions need encoders of their own.
+    brief_encoder = {"encoder_steps": 500} if quick else {}
     searches = {"quick": {2: 15, 12: 3}, "paper": {2: 15, 12: 15}, "smoke": {2: 2}}[preset]
     return {
         "burstiness": Study("figure 2: the share of bursty episodes", grid(p_bursty=(0.0, 0.5, 0.9, 1.0)), even),
@@ -46,7 +48,7 @@ def studies(preset: str) -> dict[str, Study]:
             "figure 5: variation within a class",
             grid(exemplars=(1,), noise=(0.0, 0.1, 0.5), p_bursty=(0.5, 0.9, 1.0))
             + grid(exemplars=(20,), noise=(0.0,), p_bursty=(0.5, 0.9, 1.0)),
-            even | ({} if preset == "paper" else {"noise_draws": 64}),
+            even | brief_encoder | ({} if preset == "paper" else {"noise_draws": 64}),
         ),
         "zipf": Study("figure 6: the skew of the classes", grid(alpha=(0.0, 0.5, 1.0, 1.5, 2.0, 3.0)), skewed),
         "architecture": Study(

@@ -33,5 +33,6 @@ def test_an_export_has_the_same_logits_and_attention_which_circuitsvis_draws(exp
     drawing = attention_heads(cache["pattern", 1][0], names).local_src
     (tmp_path / "heads.html").write_text(f"<meta charset=utf-8>{drawing}", "utf-8")
     page = browse(tmp_path / "heads.html")
-    page.wait_for_selector("canvas")
-    assert page.locator("canvas").count() > 8 and names[-1] in page.inner_text("body")
+    inked = "c => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.some(Boolean)"
+    page.wait_for_function(f"[...document.querySelectorAll('canvas')].filter({inked}).length >= 8")
+    assert "Head 7" in page.inner_text("body")

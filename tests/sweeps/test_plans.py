@@ -29,7 +29,7 @@ def test_the_search_covers_the_paper_s_ranges_evenly():
 
 
 def test_studies_share_their_common_runs():
-    names = ("burstiness", "classes", "labels", "variation", "matched")
+    names = ("burstiness", "classes", "labels", "matched")
     assert len(set.intersection(*({run.key for run in runs_of(name)} for name in names))) == 3
 
 
