@@ -20,6 +20,8 @@ from mechicl.training.prepare import Ingredients
 _SECONDS_BETWEEN_LINES = 60
 _ENCODER_FLOPS_PER_PIXEL = 40_000
 """For each pixel of one image of an episode, set so that a step through the encoder weighs about what it takes."""
+_PRETRAINING_FLOPS_PER_PIXEL = 2_000_000
+"""Likewise for a step of pre-training, with all its images."""
 
 
 def fit_to_data(runs: list[Run], store: Store) -> list[Run]:
@@ -48,9 +50,13 @@ def complete(runs: list[Run], store: Store, executor: Executor, on_finish: Calla
     store.create()
     for key in pending:
         store.error_file(key).unlink(missing_ok=True)
-    clock, signals, failed = _Clock(pending, store), list[int](), {}
+    configs = {key: run.config for key, run in pending.items()}
+    # One run for each encoder goes ahead, so that workers do not sit waiting for the same one.
+    leaders = set({store.encoder_file(config): key for key, config in reversed(configs.items())}.values())
+    configs = {key: config for key, config in configs.items() if key in leaders} | configs
+    clock, signals, failed = _Clock(configs, leaders, store), list[int](), {}
     with on_signals(signals.append), progress("Sweeping", clock.total) as advance:
-        executor.submit(_encoders_first({key: run.config for key, run in pending.items()}, store))
+        executor.submit(configs)
         while pending and not signals:
             ended = pending.keys() - executor.unfinished()
             advance(clock.update(ended))
@@ -72,19 +78,12 @@ def complete(runs: list[Run], store: Store, executor: Executor, on_finish: Calla
     return failed
 
 
-def _encoders_first(configs: dict[str, Config], store: Store) -> dict[str, Config]:
-    """One run for each encoder goes ahead, so that workers do not sit waiting for the same one."""
-    leaders = {store.encoder_file(config): key for key, config in reversed(configs.items())}.values()
-    return {key: config for key, config in configs.items() if key in leaders} | configs
-
-
 class _Clock:
     """Estimates the time left from the arithmetic done so far and the arithmetic to come."""
 
-    def __init__(self, runs: dict[str, Run], store: Store) -> None:
-        self.store, self.began = store, time.monotonic()
-        self.configs = {key: run.config for key, run in runs.items()}
-        self.left = {key: self._work_left(key) for key in runs}
+    def __init__(self, configs: dict[str, Config], leaders: set[str], store: Store) -> None:
+        self.configs, self.leaders, self.store, self.began = configs, leaders, store, time.monotonic()
+        self.left = {key: self._work_left(key) for key in configs}
         self.total, self.spoke, self.read = sum(self.left.values()), self.began, self.began
 
     def update(self, ended: set[str]) -> int:
@@ -104,7 +103,9 @@ class _Clock:
 
     def _work_left(self, key: str) -> int:
         config = self.configs[key]
-        return (config.steps - self.store.step(key)) * _work_per_step(config) + 1
+        pretrains = key in self.leaders and not (config.encoder or self.store.encoder_file(config).exists())
+        pretraining = pretrains * config.encoder_steps * config.image_size**2 * _PRETRAINING_FLOPS_PER_PIXEL
+        return pretraining + (config.steps - self.store.step(key)) * _work_per_step(config) + 1
 
 
 def _work_per_step(config: Config) -> int:

@@ -24,7 +24,7 @@ def test_an_export_loads_without_mechicl_and_is_never_overwritten(exported, call
 
 @torch.no_grad()
 def test_an_export_has_the_same_logits_and_attention_which_circuitsvis_draws(exported, browse, tmp_path):
-    ours, plain = mechicl.load("omniglot-zipf-2l"), runpy.run_path(exported / "load.py")["load_model"]()
+    ours, plain = mechicl.load("omniglot-zipf-2l"), runpy.run_path(str(exported / "load.py"))["load_model"]()
     tokens = mechicl.sample_episodes(ours, "bursty", 4, seed=5).tokens
     (expected, ours_cache), (logits, cache) = ours.run_with_cache(tokens), plain.run_with_cache(tokens)
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
