@@ -47,7 +47,7 @@ class Config:
     match_parameters: bool = _setting(False, "widen an LSTM or RNN to the Transformer's parameter count")
     layers: int = _setting(4, "Transformer blocks, or recurrent layers", 1, 96)
     image_size: int = _setting(28, "side of the images in pixels", 16, 224)
-    invert: bool = _setting(True, "show the encoder ink as 1 and paper as 0")
+    invert: bool = _setting(True, "show the encoder ink as 1 and paper as 0; for light-on-dark files, see --ink")
     encoder: str = _setting("", "a checkpoint whose frozen encoder to reuse, in place of pre-training one")
     encoder_steps: int = _setting(500, "steps of contrastive pre-training for the encoder", 0)
     encoder_channels: int = _setting(12, "output channels that pre-training uses; the others are held at zero", 2, 64)

@@ -1,7 +1,7 @@
 """The error that users see."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection
 
 
 class MechiclError(ValueError):
@@ -10,6 +10,7 @@ class MechiclError(ValueError):
     exit_status = 2
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def nearest(word: str, known: Collection[str]) -> str:
     """What a mistyped name most likely meant."""
-    return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
+    abbreviated = [name for name in known if len(word) > 1 and word == "".join(part[:1] for part in name.split("_"))]
+    return (abbreviated or difflib.get_close_matches(word, list(known), n=1, cutoff=0))[0]

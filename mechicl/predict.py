@@ -64,9 +64,10 @@ def _show_answer(checkpoint: str, episode: "OwnEpisode") -> None:
     rows = [[str(name), str(episode.ids[name]), f"{p:.3g}"] for name, p in _ranked(episode)]
     analysis.print_table(["label", "output", "probability"], rows)
     if episode.top not in episode.ids.values():
+        hint = " That is usual with very rare or very common labels; names in their place get middling ones."
+        numbered = isinstance(episode.prediction, int)
         analysis.print_text(
-            f"Its top answer of all is output {episode.top}, which is not in the context. That is usual with very rare "
-            "or very common labels, such as 0 and 1. Labels that are names get outputs of middle frequency."
+            f"Its top answer of all is output {episode.top}, which is not in the context.{hint * numbered}"
         )
 
 

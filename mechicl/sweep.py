@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mechicl.cli.command import Parser, print_json, run
 from mechicl.cli.config_file import parse_with_config
-from mechicl.cli.settings import add_settings, given_options, given_settings
+from mechicl.cli.settings import add_settings, axis_name, given_options, given_settings
 from mechicl.config import PRESETS, check_range, parse_setting
 from mechicl.errors import MechiclError
 from mechicl.sweeps.plan import Run, choose, plan
@@ -38,19 +38,20 @@ def _parser() -> Parser:
     add("--workers", type=int, metavar="N", help="runs at a time (default: one a core or GPU; under Slurm, all)")
     add("--slurm", action="append", metavar="FLAG=VALUE", help="for sbatch, as in partition=gpu; may be repeated")
     only = parser.add_mutually_exclusive_group()
-    only.add_argument("--dry-run", action="store_true", help="list the runs, and train nothing")
+    only.add_argument("--dry-run", action="store_true", help="list the runs, without reading the data or training")
     only.add_argument("--plot-only", action="store_true", help="redraw from the tables in --results, and train nothing")
     add_settings(parser, "These override the study's. The values of train's quick preset are in brackets.")
     return parser
 
 
-def _axes(specifications: list[str]) -> dict[str, list[Any]]:
+def _axes(specifications: list[str], settings: dict[str, Any]) -> dict[str, list[Any]]:
     axes: dict[str, list[Any]] = {}
     for text in specifications:
-        name, _, values = text.partition("=")
+        name, values = axis_name(text), text.partition("=")[2]
         if not values:
             raise MechiclError(f"--grid {text} has no values: write it as in --grid alpha=0,0.5,1.")
-        name = name.strip().replace("-", "_")
+        if name in axes or name in settings:
+            raise MechiclError(f"{name} is given twice: list all its values in one --grid, or in none.")
         axes[name] = [parse_setting(name, value.strip()) for value in values.split(",")]
     return axes
 
@@ -59,20 +60,26 @@ def _executor(args: argparse.Namespace, store: "Store") -> "Executor":
     from mechicl.sweeps.executors import Local, Slurm
 
     if args.executor == "slurm":
-        flags = {name.lstrip("-"): value for name, _, value in (text.partition("=") for text in args.slurm or [])}
+        given = (text.lstrip("-").partition("=") for text in args.slurm or [])
+        flags = {name.replace("_", "-"): value for name, _, value in given}
         return Slurm(store, given_options(args), args.workers, flags)
     return Local(store, given_options(args), args.workers)
 
 
 def _train(args: argparse.Namespace, runs: list[Run], out: Path, results: Path) -> dict[Run, str]:
+    from mechicl.progress import say
     from mechicl.sweeps.driver import complete, fit_to_data
     from mechicl.sweeps.store import Store
     from mechicl.sweeps.tables import Tables, record
 
     store = Store(out.resolve())
     executor = _executor(args, store)
-    Tables.read(results)
+    before = Tables.read(results).runs
     runs = fit_to_data(runs, store)
+    if dropped := (before.study.isin({run.study for run in runs}) & ~before.run.isin({run.key for run in runs})).sum():
+        say(
+            f"This replaces {dropped} rows of {results / 'runs.csv'}, whose runs stay. Other --results would keep both."
+        )
     failed = complete(runs, store, executor, lambda: record(runs, store, results))
     record(runs, store, results)
     return failed
@@ -80,7 +87,8 @@ def _train(args: argparse.Namespace, runs: list[Run], out: Path, results: Path) 
 
 def main(argv: list[str]) -> None:
     args = parse_with_config(_parser(), argv)
-    preset, axes, settings = args.preset or "quick", _axes(args.grid or []), given_settings(args)
+    preset, settings = args.preset or "quick", given_settings(args)
+    axes = _axes(args.grid or [], settings)
     if not (args.studies or axes or args.plot_only):
         raise MechiclError(f"Name a study ({', '.join(studies(preset))} or all), or give your own --grid.")
     if args.slurm and args.executor != "slurm":

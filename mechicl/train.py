@@ -43,11 +43,13 @@ def main(argv: list[str]) -> None:
     else:
         folder = start(config, (args.out or _free_folder(preset)).expanduser(), options, given=settings)
     last = folder.read_metrics()[-1]
-    following = f"python -m mechicl.patch --checkpoint {shlex.quote(str(folder.path))}"
+    attends = folder.read_config().architecture == "transformer"
+    name, action = ("patch", "patch its heads") if attends else ("evaluate", "evaluate it")
+    following = f"python -m mechicl.{name} --checkpoint {shlex.quote(str(folder.path))}"
     if args.json:
         print_json({"run": str(folder.path), "metrics": last, "next": following})
     else:
-        print(f"Finished {folder.path}: {describe(last, last['step'])}\nNext, patch its heads:\n{following}")
+        print(f"Finished {folder.path}: {describe(last, last['step'])}\nNext, {action}:\n{following}")
 
 
 if __name__ == "__main__":

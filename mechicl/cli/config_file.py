@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mechicl.cli.command import Parser
+from mechicl.cli.settings import axis_name, given_settings
 from mechicl.config import NAMED_SOURCES
 from mechicl.errors import MechiclError, nearest
 from mechicl.runs.version import check_format
@@ -13,6 +14,7 @@ from mechicl.shipped import SHIPPED, shipped_names
 from mechicl.text_files import read_text, read_toml
 
 _PATHS = ("data", "encoder", "out", "results")
+_SWEEP_KEYS = ("studies", "grid", "seeds", "results", "executor", "workers", "slurm")
 _NOT_KEYS = ("help", "config", "resume")
 
 
@@ -29,9 +31,18 @@ def parse_with_config(parser: Parser, argv: list[str]) -> argparse.Namespace:
         stored = parser.parse_intermixed_args(_as_flags(content, parser, path.parent))
     except MechiclError as error:
         raise MechiclError(f"In {path}: {error}") from error
-    studies = getattr(args, "studies", None) or getattr(stored, "studies", None)
+    if path.suffix.lower() == ".json" and (args.preset or getattr(args, "studies", None)):
+        raise MechiclError(f"{path} gives every setting, so would undo a preset or a study: leave one of them out.")
+    if not hasattr(args, "grid"):
+        return parser.parse_intermixed_args(argv, stored)
+    # What the command line says of a setting replaces what the file says of it, as a value or as an axis.
+    typed = {axis_name(text) for text in args.grid or []}
+    stored.grid = [text for text in stored.grid or [] if axis_name(text) not in {*typed, *given_settings(args)}]
+    for name in typed & given_settings(stored).keys():
+        setattr(stored, name, None)
+    studies = vars(stored).pop("studies")
     args = parser.parse_intermixed_args(argv, stored)
-    args.studies = studies or []
+    args.studies = args.studies or studies
     return args
 
 
@@ -51,12 +62,23 @@ def _as_flags(content: dict[str, Any], parser: Parser, folder: Path) -> list[str
     flags: list[str] = []
     for key, value in content.items():
         if (name := key.replace("-", "_")) not in actions:
+            if name in _SWEEP_KEYS:
+                raise MechiclError(f"The key {key!r} is for sweeps: remove it, or use python -m mechicl.sweep.")
             raise MechiclError(f"There is no key {key!r}: the nearest is {nearest(name.lower(), actions)!r}.")
-        named = {"data": NAMED_SOURCES, "encoder": ("", *shipped_names())}.get(name, ())
-        if name in _PATHS and isinstance(value, str) and value not in named:
-            value = str(folder / Path(value).expanduser())
-        flags += _flags_of(actions[name], key, value)
+        flags += _flags_of(actions[name], key, _plain(name, value, folder))
     return flags
+
+
+def _plain(name: str, value: Any, folder: Path) -> Any:
+    """With paths counted from the file's folder, and 1e4 as a whole number."""
+    if isinstance(value, list):
+        return [_plain(name, entry, folder) for entry in value]
+    if isinstance(value, dict):
+        return {key: _plain(key, entry, folder) for key, entry in value.items()}
+    named = {"data": NAMED_SOURCES, "encoder": ("", *shipped_names())}.get(name, ())
+    if name in _PATHS and isinstance(value, str) and value not in named:
+        return str(folder / Path(value).expanduser())
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _flags_of(action: argparse.Action, key: str, value: Any) -> list[str]:

@@ -28,5 +28,10 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     return {field.name: value for field in fields(Config) if (value := getattr(args, field.name)) is not None}
 
 
+def axis_name(text: str) -> str:
+    """Of ``--grid p-bursty=0,1``, the setting."""
+    return text.partition("=")[0].strip().replace("-", "_")
+
+
 def given_options(args: argparse.Namespace) -> Options:
     return Options(args.device, args.save_every, args.compile, args.tensorboard)

@@ -13,11 +13,13 @@ class Characters:
 
     The order of the characters is the split: the first are held out, and the rest follow from commonest to rarest.
     ``fingerprint`` identifies the decoded content, whatever its packing and the size it was read at.
+    ``names`` are the characters' folders, if they came from files.
     """
 
     pixels: UInt8[Tensor, "drawing height width"]
     counts: Int[Tensor, " character"]
     fingerprint: str
+    names: tuple[str, ...] = ()
 
 
 def resize(images: Float[Tensor, "n h w"], size: int) -> Float[Tensor, "n size size"]:

@@ -5,13 +5,13 @@ import warnings
 
 import numpy as np
 import torch
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Shaped, UInt8
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from mechicl.errors import MechiclError
 
-FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP", ".webp": "WEBP"}
+FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".jfif": "JPEG", ".bmp": "BMP", ".webp": "WEBP"}
 FORMAT_NAMES = "PNG, JPEG, BMP or WebP"
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 500 * 10**6
@@ -58,9 +58,13 @@ def _from_16_bits(image: Image.Image, ink: str) -> UInt8[np.ndarray, "height wid
 def _on_paper(
     levels: Float[np.ndarray, "height width"], opacity: Float[np.ndarray, "height width"], ink: str
 ) -> UInt8[np.ndarray, "height width"]:
-    """What shows in a mostly clear image is its ink, and in a mostly opaque one its paper."""
-    shown_is_light = (levels * opacity).sum() > 127.5 * opacity.sum()
-    white = {"dark": True, "light": False}.get(ink, shown_is_light == (opacity.mean() > 0.5))
+    """What is clear becomes white, unless that would hide the drawing or frame it."""
+    light = levels[opacity >= opacity.max() / 2] > 127
+    if light.all() or not light.any():
+        contrasting = not light.any()
+    else:
+        contrasting = _border(opacity).mean() < 0.5 or light.mean() > 0.5
+    white = {"dark": True, "light": False}.get(ink, contrasting)
     return (levels * opacity + 255 * white * (1 - opacity)).round().astype(np.uint8)
 
 
@@ -68,4 +72,8 @@ def _is_light_on_dark(grey: UInt8[np.ndarray, "height width"]) -> bool:
     """Paper is the side that most of the image and of its border are on. An image and its negative get the same."""
     low, high = int(grey.min()), int(grey.max())
     dark = grey <= ((low + high) // 2 if low < high else 127)
-    return bool(dark.mean() + np.concatenate([dark[0], dark[-1], dark[:, 0], dark[:, -1]]).mean() > 1)
+    return bool(dark.mean() + _border(dark).mean() > 1)
+
+
+def _border(image: Shaped[np.ndarray, "height width"]) -> Shaped[np.ndarray, " pixel"]:
+    return np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]])

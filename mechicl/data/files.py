@@ -18,6 +18,7 @@ from mechicl.progress import progress, say
 
 MAX_TOTAL_BYTES = 50 * 10**9
 _OTHER_IMAGES = (".gif", ".tif", ".tiff", ".heic", ".avif", ".svg", ".pgm", ".ppm")
+_SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation")
 
 Folders = dict[tuple[str, ...], list[File]]
 
@@ -28,13 +29,15 @@ def read_characters(path: Path, size: int, min_images: int, ink: str, plain: boo
     ``plain`` reads as version 0.1 did, for the runs that it stored: PNG files only, and with any outer folder.
     """
     with ExitStack() as stack:
-        folders = _by_folder(list_files(path, stack), path, (".png",) if plain else tuple(FORMATS))
+        folders = _by_folder(list_files(path, stack, plain), path, (".png",) if plain else tuple(FORMATS))
         if not plain:
             folders = _classes_of(folders, path)
         order = sorted(folders, key=lambda folder: (hashlib.sha256(_name(folder)).digest(), folder))
         _check_counts([folders[folder] for folder in order], min_images)
         digest, pixels, inverted = hashlib.sha256(), [], 0
-        with progress(f"Reading {len(order):,} characters", len(order)) as advance:
+        _warn_of_split_classes(folders)
+        counts = torch.tensor([len(folders[folder]) for folder in order])
+        with progress(f"Reading {counts.sum().item():,} images in {len(order):,} folders", len(order)) as advance:
             for folder in order:
                 digest.update(_name(folder))
                 for file in sorted(folders[folder], key=lambda file: file.parts if plain else _name(file.parts[-1:])):
@@ -44,8 +47,11 @@ def read_characters(path: Path, size: int, min_images: int, ink: str, plain: boo
                     inverted += was_light
                 advance(1)
     if inverted and ink == "auto":
-        say(f"Inverted {inverted:,} of {len(pixels):,} images, which are light on dark. --ink dark would leave them.")
-    return Characters(torch.cat(pixels), torch.tensor([len(folders[folder]) for folder in order]), digest.hexdigest())
+        mixed = "If all have the same ink, that is a wrong guess: give --ink dark or --ink light."
+        advice = mixed if inverted < len(pixels) else "--ink dark would leave them."
+        say(f"Inverted {inverted:,} of {len(pixels):,} images, which look light on dark. {advice}")
+    names = tuple(unicodedata.normalize("NFC", "/".join(folder)) for folder in order)
+    return Characters(torch.cat(pixels), counts, digest.hexdigest(), names)
 
 
 def _by_folder(files: Iterable[File], path: Path, suffixes: tuple[str, ...]) -> Folders:
@@ -82,6 +88,20 @@ def _classes_of(folders: Folders, path: Path) -> Folders:
             return folders
         strays = folders.pop(())
         say(f"Skipped {len(strays):,} images that lie outside the classes' folders, such as {strays[0].shown}.")
+
+
+def _warn_of_split_classes(folders: Folders) -> None:
+    """One class in two folders could be both trained on and held out."""
+    seen: dict[tuple[str, ...], tuple[str, ...]] = {}
+    for folder in sorted(folders):
+        twin = seen.setdefault(tuple(part for part in folder if part.lower() not in _SPLITS), folder)
+        other = next((folder[:depth] for depth in range(1, len(folder)) if folder[:depth] in folders), twin)
+        if other != folder:
+            say(
+                f"Warning: {'/'.join(other)} and {'/'.join(folder)} count as two classes, and one may be held out "
+                "while the other is trained on. If they show the same thing, merge such folders or remove one."
+            )
+            return
 
 
 def _check_counts(classes: list[list[File]], least: int) -> None:

@@ -5,12 +5,14 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from mechicl.data.decoding import FORMATS
 from mechicl.data.download import OMNIGLOT_ZIPS
 from mechicl.errors import MechiclError
+from mechicl.progress import say
 
 _UTF8_NAMES = 0x800
 _ENCRYPTED = 0x1
@@ -26,21 +28,32 @@ class File:
     read: Callable[[], bytes]
 
 
-def list_files(path: Path, stack: ExitStack) -> Iterator[File]:
-    """Leaves out what is hidden. The zips stay open until ``stack`` closes."""
+def list_files(path: Path, stack: ExitStack, plain: bool = False) -> Iterator[File]:
+    """Leaves out what is hidden. The zips stay open until ``stack`` closes.
+
+    The zips in a folder are read only if nothing is unpacked there, since they may be backups. Each counts as a folder
+    of its name. ``plain`` is version 0.1's way: a zip hides the folder of its name, and all else is merged.
+    """
     if path.is_file():
         yield from _in_zip(path, stack)
         return
     # A zip beside its own unpacked folder, or beside Omniglot's "small" subsets, must not count a character twice.
     official = [path / name if (path / name).exists() else (path / name).with_suffix("") for name in OMNIGLOT_ZIPS]
-    if all(source.exists() for source in official):
-        sources = official
-    else:
-        children = sorted(child for child in path.iterdir() if not _hidden(child.name))
-        unpacked = {child.with_suffix("") for child in children if _is_zip(child)}
-        sources = [child for child in children if child not in unpacked]
-    for source in sources:
-        yield from _in_zip(source, stack) if _is_zip(source) else _on_disk(source, path, frozenset())
+    children = sorted(child for child in path.iterdir() if not _hidden(child.name))
+    zips = [child for child in children if _is_zip(child)]
+    if (is_omniglot := all(source.exists() for source in official)) or plain:
+        unpacked = {archive.with_suffix("") for archive in zips}
+        for source in official if is_omniglot else [child for child in children if child not in unpacked]:
+            yield from _in_zip(source, stack) if _is_zip(source) else _on_disk(source, path, frozenset())
+        return
+    files = [file for child in children if child not in zips for file in _on_disk(child, path, frozenset())]
+    yield from files
+    if not any(len(file.parts) > 1 and file.parts[-1].lower().endswith(tuple(FORMATS)) for file in files):
+        for archive in zips:
+            for file in _in_zip(archive, stack):
+                yield file if file.parts[0] == archive.stem else replace(file, parts=(archive.stem, *file.parts))
+    elif zips:
+        say(f"Skipped {len(zips):,} zips beside the folders of images, such as {zips[0]}. Unpack any that belong.")
 
 
 def _hidden(name: str) -> bool:

@@ -107,6 +107,9 @@ def read_episode(model: EpisodeModel, path: str | os.PathLike[str]) -> OwnEpisod
 
 def _checked_pairs(context: Any) -> list[tuple[Any, str | int]]:
     try:
+        context = list(context)
+        if any(isinstance(pair, dict | str) for pair in context):
+            raise TypeError
         pairs = [(image, label.item() if isinstance(label, Tensor) else label) for image, label in context]
     except (TypeError, ValueError, RuntimeError) as error:
         raise MechiclError("The context must be a list of pairs, each an image and then its label.") from error

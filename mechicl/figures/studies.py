@@ -22,7 +22,7 @@ _CURVES = {
     "iwl_common": ("IWL, ten commonest classes", 0),
     "iwl_rare": ("IWL, other classes", 0),
     "flipped_two_choice": ("flipped labels: 1 is context, 0 weights", 0.5),
-    "label_only_full": ("label in context, no matching image", 0),
+    "label_only_full": ("label in context, no matching image", 0.5),
     "previous_token": ("previous-token score, best head", 0),
     "induction": ("induction score, best head", 0),
     "heads_share": ("heads' share of the right logit", 0),
@@ -98,7 +98,7 @@ def _draw_curves(figure: Figure, curves: pd.DataFrame, lines: list[_Line], every
                 for _, run in rows.groupby("run"):
                     ax.plot(run.step, run[column], linewidth=1, alpha=0.7, **line.style)
             else:
-                _draw_spread(ax, rows, "step", column, line)
+                _draw_spread(ax, rows[rows.status == "finished"], "step", column, line)
             if (value := published(line.runs.iloc[0]).get(column.replace("_01", ""))) is not None:
                 # Side by side past the curves' end, since many of them are equal.
                 place, beside = 1.01 + 0.12 * index / len(lines), ax.get_yaxis_transform()

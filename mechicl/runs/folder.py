@@ -1,16 +1,20 @@
 """The files of a run folder. A shipped checkpoint is one too, less what only training needs."""
 
+import csv
+import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from mechicl.config import Config
+from mechicl.data.layout import Layout
 from mechicl.errors import MechiclError
 from mechicl.runs.storage import PARTIAL, read_json, write_bytes, write_json
 from mechicl.runs.version import FORMAT
@@ -74,6 +78,17 @@ class RunFolder:
         if not isinstance(settings, dict):
             raise MechiclError(f"{self.config_file} has no settings: restore it from a copy.")
         return Config().override(settings)
+
+    def write_classes(self, names: Sequence[str], layout: Layout) -> None:
+        """For the user to read: which folder each class shows, and under which output."""
+        ids, table = torch.arange(layout.classes), csv.writer(text := io.StringIO(), lineterminator="\n")
+        table.writerow(["format", "class", "label", "folder", "transform", "held_out"])
+        for index, character, transform in torch.stack(
+            [ids, layout.character_of(ids), layout.transform_of(ids)]
+        ).T.tolist():
+            label, held_out = index * layout.labels_per_class, index in layout.heldout
+            table.writerow([FORMAT, index, label, names[character], transform, held_out])
+        write_bytes(self.path / "classes.csv", text.getvalue().encode(errors="replace"))
 
     def write_config(self, config: Config, images: str = "images.safetensors") -> None:
         write_json(self.config_file, {"images": images, "config": asdict(config)})

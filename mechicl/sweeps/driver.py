@@ -7,8 +7,8 @@ from datetime import timedelta
 from pathlib import Path
 
 from mechicl.config import Config
-from mechicl.data.characters import Characters
 from mechicl.data.sources import fitted
+from mechicl.errors import MechiclError
 from mechicl.model.size import flops_per_step
 from mechicl.progress import progress, say
 from mechicl.sweeps.executors import Executor
@@ -17,6 +17,7 @@ from mechicl.sweeps.store import Store
 from mechicl.training.interrupts import Stopped, on_signals
 from mechicl.training.prepare import Ingredients
 
+_OUTCOMES = {"finished": "finished at step {}", "diverged": "diverged; its last good state is of step {}"}
 _SECONDS_BETWEEN_LINES = 60
 _ENCODER_FLOPS_PER_PIXEL = 40_000
 """For each pixel of one image of an episode, set so that a step through the encoder weighs about what it takes."""
@@ -26,15 +27,24 @@ _PRETRAINING_FLOPS_PER_PIXEL = 2_000_000
 
 def fit_to_data(runs: list[Run], store: Store) -> list[Run]:
     """Reads each data set once. Defaults shrink to fit it, and data that cannot serve some run is refused."""
-    characters: dict[Path, Characters] = {}
-    fitting, notices = [], []
+    sources = {store.characters_file(run.config): run.config for run in runs}
+    characters = {path: store.characters(config) for path, config in sources.items()}
+    # The runs on one data set hold out the same characters, or conditions would differ in more than their settings.
+    heldout: dict[Path, int] = {}
+    notices, fitting = [], []
     for run in runs:
-        if (path := store.characters_file(run.config)) not in characters:
-            characters[path] = store.characters(run.config)
-        config, notice = fitted(run.config, characters[path], run.given)
-        Ingredients(config, characters[path])
-        fitting.append(replace(run, config=config))
+        config, notice = fitted(run.config, characters[path := store.characters_file(run.config)], run.given)
+        heldout[path] = min(heldout.get(path, config.heldout_characters), config.heldout_characters)
         notices.append(notice)
+        fitting.append(replace(run, config=config))
+    for index, run in enumerate(runs):
+        path = store.characters_file(run.config)
+        if "heldout_characters" not in run.given:
+            fitting[index] = replace(run, config=replace(fitting[index].config, heldout_characters=heldout[path]))
+        try:
+            Ingredients(fitting[index].config, characters[path])
+        except MechiclError as error:
+            raise MechiclError(f"For {run}: {error} A flag overrides what a study sets.") from error
     for notice in filter(None, dict.fromkeys(notices)):
         say(notice)
     return fitting
@@ -66,7 +76,7 @@ def complete(runs: list[Run], store: Store, executor: Executor, on_finish: Calla
                     error = store.error_file(key)
                     cause = error.read_text("utf-8") if error.exists() else "Its job was killed or cancelled."
                     failed[run] = f"{cause} Log: {executor.log_of(key)}"
-                outcome = f"{summary['status']} at step {summary['steps']}" if summary else f"FAILED. {failed[run]}"
+                outcome = _OUTCOMES[summary["status"]].format(summary["steps"]) if summary else f"FAILED. {failed[run]}"
                 say(f"[{len(distinct) - len(pending)}/{len(distinct)}] {run}: {outcome}")
             if ended:
                 on_finish()

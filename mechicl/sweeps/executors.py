@@ -52,7 +52,8 @@ class Local:
         self.devices = [f"cuda:{index}" for index in range(gpus)] if str(device) == "cuda" else [str(device)]
         self.workers = workers or (cores if device.type == "cpu" else len(self.devices))
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
-        self.template = Job(Config(), store, options, max(1, cores // self.workers), visible)
+        threads = max(1, min(cores // self.workers, torch.get_num_threads()))
+        self.template = Job(Config(), store, options, threads, visible)
         self.waiting: dict[str, Config] = {}
         self.jobs: dict[str, submitit.Job[None]] = {}
         self.slots: dict[int, str] = {}

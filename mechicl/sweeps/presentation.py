@@ -54,14 +54,15 @@ def show(chosen: Mapping[str, Study], tables: Tables, figures: Mapping[str, Path
         print()
         print_text(
             f"Each cell is the mean [lowest, highest] over seeds, on {runs.episodes.min():,} episodes a run, with the "
-            "paper's value in parentheses. ICL is on held-out classes under the 100 rarest labels, where two-choice "
-            "chance is 0.5. Induction is the best head's score, from 0 at chance to 1."
+            "paper's value in parentheses. Runs that diverged are left out. ICL is on held-out classes under the 100 "
+            "rarest labels (the paper's, under the two rarest), and two-choice chance is 0.5. Induction is the best "
+            "head's score, from 0 at chance to 1."
         )
         print(f"Every run's figures are in {path.parent / 'runs.csv'}")
 
 
 def _cell(runs: pd.DataFrame, column: str) -> str:
-    if column not in runs or (values := runs[column].dropna()).empty:
+    if column not in runs or (values := runs[column][runs.status == "finished"].dropna()).empty:
         return ""
     spread = f" [{values.min():z.2f}, {values.max():z.2f}]" if len(values) > 1 else ""
     paper = published(runs.iloc[0]).get(column)

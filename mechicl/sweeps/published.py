@@ -9,6 +9,8 @@ _ICL = "icl_two_choice"
 _BURSTINESS = grid(p_bursty=(0.0, 0.5, 0.9, 1.0))
 _CLASSES = grid(classes=(100, 1600, 12_800))
 _SKEWS = grid(alpha=(0.0, 0.5, 1.0, 1.5, 2.0, 3.0))
+_USUAL: dict[str, Any] = {"architecture": "transformer", "classes": 1600, "p_bursty": 0.9, "exemplars": 20}
+_USUAL |= {"labels_per_class": 1} | dict.fromkeys(("alpha", "noise", "supports", "p_repeat", "p_relabel"), 0)
 
 # For each study: a column of the tables, the conditions, and the value of each.
 _PUBLISHED: dict[str, list[tuple[str, list[Settings], Sequence[float]]]] = {
@@ -32,10 +34,11 @@ _PUBLISHED: dict[str, list[tuple[str, list[Settings], Sequence[float]]]] = {
 
 def published(run: Mapping[str, Any]) -> dict[str, float]:
     """By column, for a row of ``runs.csv``. The paper's ICL is for labels 0 and 1, and without skew its IWL is of all
-    classes."""
+    classes. A run whose data distribution or architecture is not the paper's has no such values."""
+    usual = _USUAL | ({"classes": 12_800} if run["study"] == "zipf" else {})
     return {
         column: float(value)
         for column, conditions, values in _PUBLISHED.get(run["study"], [])
         for condition, value in zip(conditions, values, strict=True)
-        if all(run[name] == setting for name, setting in condition.items())
+        if all(run[name] == setting for name, setting in {**usual, **condition}.items())
     }

@@ -46,7 +46,7 @@ def accuracies(network: Network, sampler: Sampler, wanted: Evaluations, episodes
         for name, (kind, label_ranks, class_ranks) in wanted.items():
             rng = stream(network.config.seed, "monitor", name, device=sampler.device)
             parts = sampler.sample(kind, episodes, rng, label_ranks, class_ranks).split(_BATCH)
-            synonyms = sampler.layout.labels_per_class if kind == "iwl" else 1
+            synonyms = sampler.layout.labels_per_class if kind in ("iwl", "label_only") else 1
             scores = [score(network(network.fetch(part.tokens, rng), part.labels), part, synonyms) for part in parts]
             row |= {f"{name}_{key}": hits.float().mean().item() for key, hits in vars(Scores.join(scores)).items()}
     return row

@@ -63,6 +63,8 @@ def _prepare(folder: RunFolder, ingredients: Ingredients, device: torch.device, 
     def stop(number: int) -> None:
         raise Stopped(f"Stopped before the first step. To start again: {options.resume_command(folder.path)}", number)
 
+    if names := ingredients.characters.names:
+        folder.write_classes(names, ingredients.layout)
     with on_signals(stop):
         ingredients.prepare(device).save(folder.images_file)
 

@@ -109,6 +109,8 @@ def test_pixel_attribution(call, smoke_run):
         ("sweep --grid alpha", "has no values"),
         ("sweep --grid layers=2,x", "give a whole number"),
         ("sweep zipf --grid p-bursty=0,2", "use 0 to 1"),
+        ("sweep --grid alpha=0 --grid alpha=1", "given twice"),
+        ("sweep zipf --config omniglot-zipf", "would undo a preset or a study"),
         ("sweep zipf --seeds 0", "use 1 to"),
         ("sweep zipf --slurm mem=1G", "add --executor slurm"),
         ("sweep zipf --data nowhere", "does not exist"),

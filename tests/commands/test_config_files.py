@@ -28,6 +28,13 @@ def test_flags_override_the_file(call, tmp_path):
     ]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_flag_replaces_the_file_s_axis_and_an_axis_its_value(call, tmp_path):
+    (tmp_path / "a.toml").write_text("seeds = 1\nsteps = 1e4\n[grid]\nalpha = [0, 1]")
+    runs = planned(call, "--config", "a.toml", "--alpha", 2, "--grid", "steps=1,2")
+    assert [(run["alpha"], run["steps"]) for run in runs] == [(2, 1), (2, 2)]
+
+
 def test_paths_count_from_the_file(call, tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub" / "a.toml").write_text('data = "my drawings"')
@@ -50,6 +57,8 @@ def test_a_stored_config_reproduces_its_run(call, tmp_path):
     ("content", "message"),
     [
         (b"learning_rat = 1", "no key 'learning_rat': the nearest is 'learning_rate'"),
+        (b"lr = 1", "the nearest is 'learning_rate'"),
+        (b"seeds = 2", "is for sweeps"),
         (b"steps = 1.5", "invalid int value"),
         (b"alpha = [0, 1]", "lists values under [grid]"),
         (b"joint = 1", "write true or false"),

@@ -1,22 +1,31 @@
 """The same drawings, saved in every way that users save them."""
 
+import csv
 import json
 import shutil
 import struct
 import unicodedata
 import zipfile
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, ImageDraw
 
 import mechicl
 from mechicl import MechiclError
 from mechicl.config import Config
 from mechicl.data import files
+from mechicl.data.characters import resize
+from mechicl.data.decoding import to_grey
 from mechicl.data.glyphs import draw_glyphs
 from mechicl.data.sources import fitted, load_characters
+from mechicl.sweeps.driver import fit_to_data
+from mechicl.sweeps.plan import plan
+from mechicl.sweeps.store import Store
+from mechicl.sweeps.studies import Study
 
 NAMES = ["café", "猫", "Ünï", "a b", "dog.v2", "zebra"]
 COUNTS = [7, 9, 8, 12, 7, 10]
@@ -107,6 +116,34 @@ def test_one_bit_images_and_a_clear_palette_entry(tmp_path):
         return image
 
     assert_same(read(save(tmp_path / "clear", all_black, drawings=stark, transparency=1)), expected)
+
+
+@pytest.mark.parametrize(("fill", "outline"), [("black", "black"), ("white", "black")])
+def test_a_large_shape_on_a_clear_canvas_reads_as_on_white(fill, outline):
+    canvases = [Image.new("RGBA", (100, 100), paper) for paper in ((0, 0, 0, 0), "white")]
+    for canvas in canvases:
+        ImageDraw.Draw(canvas).ellipse((5, 5, 95, 95), fill, outline, width=3)
+    (found, _), (expected, _) = (to_grey(canvas, "auto") for canvas in canvases)
+    assert found.equal(expected) and found[0, 0] == 255 and found[50, 6] == 0
+
+
+def test_a_zip_for_each_class_is_read_and_a_backup_is_not(plain, tmp_path, capsys):
+    for name in NAMES:
+        shutil.make_archive(tmp_path / "zips" / name, "zip", plain / name)
+    assert read(tmp_path / "zips").fingerprint == read(plain).fingerprint
+    shutil.make_archive(shutil.copytree(plain, tmp_path / "data") / "backup", "zip", plain)
+    assert read(tmp_path / "data").fingerprint == read(plain).fingerprint
+    assert "backup.zip" in capsys.readouterr().err
+
+
+def test_one_class_in_two_folders_is_warned_of(plain, tmp_path, capsys):
+    for part in ("alphabet-1", "alphabet-2", "train"):
+        shutil.copytree(plain, tmp_path / part)
+    read(tmp_path)
+    assert "Warning" not in capsys.readouterr().err
+    shutil.copytree(plain / "zebra", tmp_path / "test" / "zebra")
+    read(tmp_path)
+    assert "test/zebra and train/zebra count as two classes" in capsys.readouterr().err
 
 
 def test_images_of_other_sizes(plain, tmp_path):
@@ -210,6 +247,12 @@ def test_only_defaults_that_do_not_fit_shrink(plain):
     assert fitted(fitting, characters, ()) == (fitting, "")
 
 
+def test_a_sweep_s_runs_hold_out_the_same_characters(tmp_path):
+    runs = plan("grid", Study("", [{}]), "smoke", {"data": str(save(tmp_path / "data"))}, {"classes": [8, 32]}, 1)
+    runs = [replace(run, config=replace(run.config, heldout_characters=4)) for run in runs]
+    assert [run.config.heldout_characters for run in fit_to_data(runs, Store(tmp_path / "sweep"))] == [2, 2]
+
+
 def test_training_adapts_to_small_data_and_says_so(plain, call):
     flags = ["--preset", "smoke", "--steps", 2, "--data", plain]
     status, _, err = call("train", *flags, "--classes", 50)
@@ -218,3 +261,11 @@ def test_training_adapts_to_small_data_and_says_so(plain, call):
     assert status == 0 and "--heldout-characters 2 and --classes 32" in err
     model = mechicl.load(json.loads(out)["run"], data=plain)
     assert model.pixels(mechicl.sample_episodes(model, "icl", 2).tokens).shape == (2, 9, 28, 28)
+    batch = mechicl.sample_episodes(model, "iwl", 16)
+    with open(f"{json.loads(out)['run']}/classes.csv", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert len({row["folder"] for row in rows if row["held_out"] == "True"}) == 2
+    for index, image in zip(batch.classes[:, -1], model.pixels(batch.tokens)[:, -1], strict=True):
+        drawings = resize(torch.from_numpy(DRAWINGS[NAMES.index(rows[index]["folder"])]).float(), 28) / 255
+        # Sorting the pixels undoes a rotation or a flip.
+        assert (drawings.flatten(1).sort().values - image.flatten().sort().values).abs().amax(dim=1).min() < 0.003

@@ -1,7 +1,10 @@
+from dataclasses import asdict
+
 import pytest
 
 from mechicl.config import PRESETS, Config
 from mechicl.sweeps.plan import choose, key_of, plan
+from mechicl.sweeps.published import published
 from mechicl.sweeps.studies import search, studies
 
 
@@ -37,6 +40,14 @@ def test_settings_narrow_a_study_and_axes_cross_it():
     runs = runs_of("zipf", settings={"alpha": 1.0, "seed": 7}, axes={"layers": [1, 3]}, seeds=2)
     assert [str(run) for run in runs] == [f"zipf layers={layers} seed={seed}" for seed in (7, 8) for layers in (1, 3)]
     assert {run.config.data for run in runs_of("glyphs", settings={"data": "omniglot"})} == {"glyphs"}
+
+
+def test_only_the_paper_s_conditions_have_published_values():
+    def marks(**settings):
+        return published({"study": "burstiness"} | asdict(runs_of("burstiness", settings=settings)[0].config))
+
+    assert marks(p_bursty=0.9) == {"icl_two_choice": 0.68, "iwl_rare": 0.25}
+    assert marks(p_bursty=0.9, classes=10) == marks(p_bursty=0.9, architecture="lstm") == {}
 
 
 def test_keys_stay_what_stored_sweeps_used():
