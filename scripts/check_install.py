@@ -30,7 +30,7 @@ ARGUMENTS = {
     "circuit": SMALL,
     "explain": SMALL,
     "repair": SMALL,
-    "train": "--preset smoke --encoder omniglot-zipf",
+    "train": "--preset smoke",
     "evaluate": "--checkpoint omniglot-uniform --episodes 16",
     "patch": "--layer 3 --episodes 16",
     "attention": SMALL,
