@@ -56,13 +56,13 @@ def data_and_config(draw):
         config = Config(**fixed, **draw(st.fixed_dictionaries(values)))
     except MechiclError:
         assume(False)
-    return Characters(pixels, counts, "noise"), config
+    return (pixels, counts, "noise"), config
 
 
 @settings(max_examples=150)
 @given(data_and_config(), st.sampled_from([*KINDS, "training"]))
 def test_any_valid_config_gives_well_formed_episodes(drawn, kind):
-    characters, config = drawn
+    characters, config = Characters(*drawn[0]), drawn[1]
     layout = Layout.plan(config, len(characters.counts))
     counts = images_per_class(characters, layout, config)
     sampler, rng = Sampler(layout, counts, config), stream(config.seed)
@@ -86,7 +86,7 @@ def test_any_valid_config_gives_well_formed_episodes(drawn, kind):
 @settings(max_examples=8)
 @given(data_and_config())
 def test_saving_and_loading_round_trips(drawn):
-    characters, config = drawn
+    characters, config = Characters(*drawn[0]), drawn[1]
     with tempfile.TemporaryDirectory() as path:
         folder, images = RunFolder(Path(path)), Ingredients(config, characters).prepare(CPU)
         trainer = Trainer(config, images, CPU)
@@ -113,13 +113,9 @@ def trained():
     return mechicl.load("omniglot-zipf-2l")
 
 
-def pairs_of(model):
-    names, sizes = st.sampled_from(list(COUNTERFACTUALS)), st.integers(2, 7)
-
-    def pairs(name, size, seed):
-        return mechicl.sample_pairs(model, name, size, seed=seed, label_ranks=(800, 1200))
-
-    return st.tuples(names, sizes, SEEDS).map(lambda drawn: pairs(*drawn))
+def pairs_of(model, data):
+    name, size, seed = data.draw(st.tuples(st.sampled_from(list(COUNTERFACTUALS)), st.integers(2, 7), SEEDS))
+    return mechicl.sample_pairs(model, name, size, seed=seed, label_ranks=(800, 1200))
 
 
 @torch.no_grad()
@@ -131,7 +127,7 @@ def logit_difference(model, episodes, answers):
 @settings(max_examples=15)
 @given(st.data(), st.sampled_from(["fast", "plain"]))
 def test_patching_everything_gives_the_clean_run_and_nothing_the_counterfactual(trained, data, method):
-    pairs, graph = data.draw(pairs_of(trained)), probes.Graph.of(trained, 17)
+    pairs, graph = pairs_of(trained, data), probes.Graph.of(trained, 17)
     clean, corrupt = (logit_difference(trained, side, pairs.answers) for side in (pairs.clean, pairs.corrupt))
     circuits = {"everything": graph.exists, "nothing": torch.zeros_like(graph.exists)}
     edges = probes.patch_edges(trained, *pairs.arguments, graph, circuits, normalize=False)
@@ -158,7 +154,7 @@ PROBES = {
 @settings(max_examples=5)
 @given(data=st.data(), batch_size=st.integers(1, 4))
 def test_results_do_not_depend_on_the_batch_size(trained, name, data, batch_size):
-    arguments = PROBES[name](data.draw(pairs_of(trained)))
+    arguments = PROBES[name](pairs_of(trained, data))
     whole, split = (getattr(probes, name)(trained, *arguments, batch_size=size) for size in (64, batch_size))
     for part in ("values", "low", "high"):
         assert_close(getattr(split, part), getattr(whole, part), atol=2e-3, rtol=0, equal_nan=True)

@@ -142,7 +142,7 @@ def test_the_seed_alone_decides(model):
         ("icl", 4, {"label_ranks": (0, 5)}, "from 1 to 64"),
         ("icl", 4, {"label_ranks": (9, 5)}, "in order"),
         ("icl", 4, {"label_ranks": (5, 5)}, "two different labels"),
-        ("icl", 4, {"class_ranks": (1, 5)}, "class_ranks is for"),
+        ("icl", 4, {"class_ranks": (1, 5)}, "leave class_ranks out"),
         ("iwl", 4, {"label_ranks": (1, 5)}, "label_ranks is for"),
     ],
 )
