@@ -56,7 +56,7 @@ def plot_study(tables: Tables, study: str, title: str) -> Figure:
     if any(published(run) for _, run in tables.runs.iterrows()):
         handles.append(Line2D([], [], color="0.3", marker="<", linestyle="", label="published, at 500,000 steps"))
     if handles:
-        figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 4), frameon=False)
+        figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 3), frameon=False)
     seeds = tables.runs.seed.nunique()
     figure.suptitle(f"{study}, {title} ({f'mean and range of {seeds} seeds' if seeds > 1 else 'one seed'})")
     seaborn.despine(figure)

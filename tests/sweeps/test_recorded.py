@@ -52,6 +52,14 @@ def test_only_transformers_learn_in_context():
     assert best.transformer > 0.8 and max(best.lstm, best.rnn) < 0.55
 
 
+def test_the_figures_across_all_runs():
+    runs = TABLES.runs.drop_duplicates("run")
+    assert runs.induction.count() == 121 and round(runs.induction.corr(runs.icl_middle_two_choice), 2) == 0.97
+    learned = runs.query("study != 'architecture' and icl_middle_two_choice > 0.6")
+    edge = learned.icl_trained_two_choice - learned.icl_middle_two_choice
+    assert (len(edge), round(edge.mean(), 3), round(edge.min(), 2), round(edge.max(), 2)) == (67, 0.003, -0.02, 0.06)
+
+
 def test_the_figures_redraw_without_training(call, tmp_path):
     copy = shutil.copytree(RESULTS, tmp_path / "results", ignore=shutil.ignore_patterns("*.png"))
     assert call("sweep", "all", "--plot-only", "--results", copy)[0] == 0
