@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from mechicl.cli.command import Parser
 from mechicl.episodes.kinds import COUNTERFACTUALS
@@ -42,8 +42,8 @@ def open_model(args: argparse.Namespace, probing: bool = True) -> "HookedModel":
     from mechicl.runs.loading import load
 
     model = load(args.checkpoint, step=args.step, device=args.device, data=getattr(args, "data", None))
-    if probing and model.config.architecture != "transformer":
-        cast(RecurrentModel, model).refuse_probing()
+    if probing and isinstance(model, RecurrentModel):
+        model.refuse_probing()
     args.device = model.cfg.device
     return model
 

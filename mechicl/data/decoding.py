@@ -19,6 +19,11 @@ MAX_FILE_BYTES = 500 * 10**6
 Grey = UInt8[Tensor, "height width"]
 
 
+def check_file_size(size: int, shown: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise MechiclError(f"{shown} is over {MAX_FILE_BYTES // 10**6} MB, which is the limit: shrink it.")
+
+
 def decode(content: bytes, shown: str, ink: str) -> tuple[Grey, bool]:
     """As ``to_grey``. ``shown`` names the file in errors. The size is checked before any pixel is unpacked."""
     too_large = f"{shown} has more than {MAX_PIXELS:,} pixels, which is the limit: shrink it, or remove it."

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from mechicl.data.characters import Characters, resize
-from mechicl.data.decoding import FORMAT_NAMES, FORMATS, MAX_FILE_BYTES, decode
+from mechicl.data.decoding import FORMAT_NAMES, FORMATS, check_file_size, decode
 from mechicl.data.listing import File, list_files
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
@@ -62,8 +62,7 @@ def _by_folder(files: Iterable[File], path: Path, suffixes: tuple[str, ...]) -> 
             others.append(file.shown)
         if not name.endswith(suffixes):
             continue
-        if file.size > MAX_FILE_BYTES:
-            raise MechiclError(f"{file.shown} is over {MAX_FILE_BYTES // 10**6} MB, which is the limit: shrink it.")
+        check_file_size(file.size, file.shown)
         if (total := total + file.size) > MAX_TOTAL_BYTES:
             raise MechiclError(f"{path} unpacks to over {MAX_TOTAL_BYTES // 10**9} GB, which is the limit: shrink it.")
         folders[file.parts[:-1]].append(file)

@@ -51,9 +51,9 @@ def fitted(config: Config, characters: Characters, given: Collection[str]) -> tu
         if "classes" not in given and config.classes > (found - heldout) * TRANSFORMS > 0:
             changes["classes"] = (found - heldout) * TRANSFORMS
     flags = " and ".join(f"{flag_of(name)} {value}" for name, value in changes.items())
-    notices = [f"The data has {found:,} characters (folders), too few for the defaults, so this uses {flags}."] * bool(
-        changes
-    )
+    notices = []
+    if changes:
+        notices.append(f"The data has {found:,} characters (folders), too few for the defaults, so this uses {flags}.")
     if "classes" in changes and found - heldout > 1:
         notices.append(f"Each rotation and flip is a class; --classes {found - heldout} would keep them upright.")
     if "exemplars" not in given and characters.counts.max() > config.exemplars:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mechicl.config import INKS
 from mechicl.data.characters import resize
-from mechicl.data.decoding import MAX_FILE_BYTES, decode, to_grey
+from mechicl.data.decoding import check_file_size, decode, to_grey
 from mechicl.episodes.batch import PAIRS, Episodes
 from mechicl.episodes.counterfactuals import Pairs
 from mechicl.errors import MechiclError, nearest
@@ -144,8 +144,7 @@ def _pixels(picture: Any, ink: str) -> Float[Tensor, "height width"]:
     if isinstance(picture, str | os.PathLike):
         if not (path := Path(picture).expanduser()).is_file():
             raise MechiclError(f"There is no picture {path}: check the path.")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise MechiclError(f"{path} is over {MAX_FILE_BYTES // 10**6} MB, which is the limit: shrink it.")
+        check_file_size(path.stat().st_size, str(path))
         return decode(path.read_bytes(), str(path), ink)[0].float()
     if not isinstance(picture, Image.Image):
         array = np.asarray(picture.detach().cpu() if isinstance(picture, Tensor) else picture)
