@@ -52,6 +52,7 @@ class Config:
     encoder_steps: int = _setting(500, "steps of contrastive pre-training for the encoder", 0)
     encoder_channels: int = _setting(12, "output channels that pre-training uses; the others are held at zero", 2, 64)
     joint: bool = _setting(False, "train the encoder together with the Transformer")
+    norm_episodes: int = _setting(0, "with --joint, episodes that share batch norm's statistics; 0 is all", 0, 4096)
     init: str = _setting("quick", "scales of the initial weights", choices=("quick", "paper"))
     copy_output: bool = _setting(True, "start the output weights as a copy of the label embeddings")
 
@@ -154,26 +155,30 @@ def _check_supports(config: Config) -> None:
         )
 
 
+_PAPER = Config(
+    data="omniglot",
+    heldout_characters=10,
+    layers=12,
+    image_size=105,
+    invert=False,
+    encoder_steps=0,
+    encoder_channels=64,
+    joint=True,
+    norm_episodes=2,
+    init="paper",
+    copy_output=False,
+    steps=500_000,
+    learning_rate=3e-4,
+    warmup_steps=4000,
+    schedule="inverse-sqrt",
+    eval_every=2500,
+    snapshots=20,
+)
+
 PRESETS = {
     "quick": Config(),
-    "paper": Config(
-        data="omniglot",
-        heldout_characters=10,
-        layers=12,
-        image_size=105,
-        invert=False,
-        encoder_steps=0,
-        encoder_channels=64,
-        joint=True,
-        init="paper",
-        copy_output=False,
-        steps=500_000,
-        learning_rate=3e-4,
-        warmup_steps=4000,
-        schedule="inverse-sqrt",
-        eval_every=2500,
-        snapshots=20,
-    ),
+    "paper": _PAPER,
+    "paper-28": replace(_PAPER, image_size=28),
     "smoke": Config(
         classes=64,
         heldout_characters=6,

@@ -1,16 +1,24 @@
 """The paper's ResNet, which turns an image into one residual-stream vector."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from jaxtyping import Float
 from torch import Generator, Tensor, nn
 
 from mechicl.data.characters import resize
 from mechicl.model.shape import D_MODEL, truncated_normal
 
+MOMENTUM = 0.1
 STEM_CHANNELS = 64
 GROUPS = ((16, 1), (32, 2), (32, 2), (D_MODEL, 2))
 """Channels and stride of each group of two blocks."""
+
+Draw = Callable[[tuple[int, ...], float], Tensor]
+"""Initial weights, from their shape and their σ."""
 
 
 def same_padding(size: int, kernel: int, stride: int) -> tuple[int, int]:
@@ -28,31 +36,50 @@ def max_pool(x: Float[Tensor, "n channel size size"]) -> Float[Tensor, "n channe
 class ConvNorm(nn.Module):
     """A convolution without bias, then batch norm."""
 
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, rng: Generator) -> None:
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, draw: Draw) -> None:
         super().__init__()
         self.kernel, self.stride = kernel, stride
-        self.weight = nn.Parameter(truncated_normal((outputs, inputs, kernel, kernel), inputs**-0.5 / kernel, rng))
-        self.norm = nn.BatchNorm2d(outputs, eps=1e-5, momentum=0.1)
+        self.weight = nn.Parameter(draw((outputs, inputs, kernel, kernel), inputs**-0.5 / kernel))
+        self.norm = nn.BatchNorm2d(outputs, eps=1e-5, momentum=MOMENTUM)
 
-    def forward(self, x: Float[Tensor, "n inputs size size"]) -> Float[Tensor, "n outputs out out"]:
+    def forward(self, x: Float[Tensor, "n inputs size size"], groups: int = 0) -> Float[Tensor, "n outputs out out"]:
         before, after = same_padding(x.shape[-1], self.kernel, self.stride)
         if before != after:
             x, before = F.pad(x, (before, after, before, after)), 0
-        return self.norm(F.conv2d(x, self.weight, stride=self.stride, padding=before))
+        x = F.conv2d(x, self.weight, stride=self.stride, padding=before)
+        return self._norm_each(x, groups) if groups and self.training else self.norm(x)
+
+    def _norm_each(self, x: Float[Tensor, "n channel size size"], groups: int) -> Float[Tensor, "n channel size size"]:
+        pixels = rearrange(x, "(group n) channel h w -> group (n h w) channel", group=groups).to(self.weight.dtype)
+        variance, mean = torch.var_mean(pixels, dim=1, correction=0)
+        self.track(mean, variance)
+        scale = self.norm.weight * (variance + self.norm.eps).rsqrt()
+        pixels = ((pixels - mean[:, None]) * scale[:, None] + self.norm.bias).to(x.dtype)
+        return rearrange(pixels, "group (n h w) channel -> (group n) channel h w", h=x.shape[2], w=x.shape[3])
+
+    @torch.no_grad()
+    def track(self, mean: Float[Tensor, "group channel"], variance: Float[Tensor, "group channel"]) -> None:
+        """Moves the running averages towards the groups' mean statistics. As in Haiku, the variance is uncorrected."""
+        norm = self.norm
+        assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
+        norm.running_mean.lerp_(mean.mean(dim=0), MOMENTUM)
+        norm.running_var.lerp_(variance.mean(dim=0), MOMENTUM)
+        norm.num_batches_tracked += 1
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, project: bool, rng: Generator) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, project: bool, draw: Draw) -> None:
         super().__init__()
         inner = outputs // 4
-        self.shortcut = ConvNorm(inputs, outputs, 1, stride, rng) if project else nn.Identity()
-        self.narrow = ConvNorm(inputs, inner, 1, 1, rng)
-        self.spatial = ConvNorm(inner, inner, 3, stride, rng)
-        self.widen = ConvNorm(inner, outputs, 1, 1, rng)
+        self.shortcut = ConvNorm(inputs, outputs, 1, stride, draw) if project else None
+        self.narrow = ConvNorm(inputs, inner, 1, 1, draw)
+        self.spatial = ConvNorm(inner, inner, 3, stride, draw)
+        self.widen = ConvNorm(inner, outputs, 1, 1, draw)
         nn.init.zeros_(self.widen.norm.weight)
 
-    def forward(self, x: Float[Tensor, "n inputs size size"]) -> Float[Tensor, "n outputs out out"]:
-        return F.relu(self.shortcut(x) + self.widen(F.relu(self.spatial(F.relu(self.narrow(x))))))
+    def forward(self, x: Float[Tensor, "n inputs size size"], groups: int = 0) -> Float[Tensor, "n outputs out out"]:
+        shortcut = self.shortcut(x, groups) if self.shortcut else x
+        return F.relu(shortcut + self.widen(F.relu(self.spatial(F.relu(self.narrow(x, groups)), groups)), groups))
 
 
 class Encoder(nn.Module):
@@ -61,26 +88,32 @@ class Encoder(nn.Module):
     centre: Tensor
     gain: Tensor
 
-    def __init__(self, image_size: int, invert: bool, rng: Generator) -> None:
+    def __init__(self, image_size: int, invert: bool, rng: Generator, init: str = "quick") -> None:
         super().__init__()
+        draw = partial(truncated_normal, rng=rng, rescaled=init == "quick")
         self.image_size, self.invert = image_size, invert
-        self.stem = ConvNorm(1, STEM_CHANNELS, 7, 2, rng)
+        self.stem = ConvNorm(1, STEM_CHANNELS, 7, 2, draw)
         self.blocks = nn.Sequential()
         inputs = STEM_CHANNELS
         for outputs, stride in GROUPS:
-            self.blocks.append(Bottleneck(inputs, outputs, stride, True, rng))
-            self.blocks.append(Bottleneck(outputs, outputs, 1, False, rng))
+            self.blocks.append(Bottleneck(inputs, outputs, stride, True, draw))
+            self.blocks.append(Bottleneck(outputs, outputs, 1, False, draw))
             inputs = outputs
         self.register_buffer("centre", torch.zeros(D_MODEL))
         self.register_buffer("gain", torch.ones(D_MODEL))
 
-    def forward(self, images: Float[Tensor, "n h w"]) -> Float[Tensor, "n d_model"]:
-        """Takes images of any size, with 1 for white."""
-        return self.after_stem(max_pool(F.relu(self.stem(self.prepare(images)))))
+    def forward(self, images: Float[Tensor, "n h w"], groups: int = 0) -> Float[Tensor, "n d_model"]:
+        """Takes images of any size, with 1 for white.
+
+        In training, ``groups`` cuts them into that many equal runs, each with batch statistics of its own.
+        """
+        return self.after_stem(max_pool(F.relu(self.stem(self.prepare(images), groups))), groups)
 
     def prepare(self, images: Float[Tensor, "n h w"]) -> Float[Tensor, "n 1 size size"]:
         images = resize(images, self.image_size)[:, None]
         return 1 - images if self.invert else images
 
-    def after_stem(self, x: Float[Tensor, "n channel size size"]) -> Float[Tensor, "n d_model"]:
-        return (self.blocks(x).mean(dim=(2, 3)) - self.centre) * self.gain
+    def after_stem(self, x: Float[Tensor, "n channel size size"], groups: int = 0) -> Float[Tensor, "n d_model"]:
+        for block in self.blocks:
+            x = block(x, groups)
+        return (x.mean(dim=(2, 3)) - self.centre) * self.gain

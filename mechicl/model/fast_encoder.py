@@ -13,17 +13,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.model.encoder import ConvNorm, Encoder, max_pool, same_padding
+from mechicl.model.grouped_encoder import encode_groups
 
 _POSITIONS_PER_CHUNK = 16_384
 
 
-def encode(encoder: Encoder, images: Float[Tensor, "n h w"]) -> Float[Tensor, "n d_model"]:
-    """``encoder(images)``, for images that need no gradient."""
-    x = encoder.prepare(images)
-    if x.device.type == "cpu" and not torch.compiler.is_compiling():
-        return encoder.after_stem(_folded_stem(encoder.stem, x[:, 0]))
-    pooled = max_pool(F.relu(encoder.stem(x)))
-    return encoder.after_stem(pooled.contiguous(memory_format=torch.channels_last))
+def encode(encoder: Encoder, images: Float[Tensor, "n h w"], groups: int = 0) -> Float[Tensor, "n d_model"]:
+    """``encoder(images, groups)``, for images that need no gradient."""
+    if images.device.type != "cpu" or torch.compiler.is_compiling():
+        pooled = max_pool(F.relu(encoder.stem(encoder.prepare(images), groups)))
+        return encoder.after_stem(pooled.contiguous(memory_format=torch.channels_last), groups)
+    if groups and encoder.training:
+        return encode_groups(encoder, images, groups)
+    return encoder.after_stem(_folded_stem(encoder.stem, encoder.prepare(images)[:, 0]))
 
 
 def _folded_stem(stem: ConvNorm, images: Float[Tensor, "n size size"]) -> Float[Tensor, "n channel out out"]:

@@ -47,10 +47,17 @@ class Recurrent(nn.Module):
                 else nn.RNN(D_MODEL, width, config.layers, nonlinearity="relu", batch_first=True)
             )
             self.project = nn.Identity() if width == D_MODEL else nn.Linear(width, D_MODEL)
+        quick = config.init == "quick"
         for module in (self.cells, self.project):
             for name, parameter in module.named_parameters():
-                shape = tuple(parameter.shape)
-                parameter.data = truncated_normal(shape, shape[1] ** -0.5, rng) if "weight" in name else parameter * 0
+                if "weight" in name:
+                    fan_in = parameter.shape[1]
+                    if lstm and module is self.cells and not quick:
+                        # The paper's LSTM has one matrix for its input and its state.
+                        fan_in = (D_MODEL if name.endswith("_l0") else width) + width
+                    parameter.data = truncated_normal(tuple(parameter.shape), fan_in**-0.5, rng, rescaled=quick)
+                else:
+                    parameter.data = parameter * 0
                 if name.startswith("bias_hh"):
                     # PyTorch has two biases a gate and the paper one. The spare holds the usual 1 on the forget gate.
                     parameter.requires_grad_(False)[width : 2 * width] = 1.0

@@ -25,8 +25,9 @@ def sinusoids() -> Float[Tensor, "position d_model"]:
     return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
-def truncated_normal(shape: tuple[int, ...], std: float, rng: Generator) -> Tensor:
-    return nn.init.trunc_normal_(torch.empty(shape), generator=rng) * (std / _TRUNCATED_STD)
+def truncated_normal(shape: tuple[int, ...], sigma: float, rng: Generator, rescaled: bool = True) -> Tensor:
+    """A normal cut off at ±2σ, ``rescaled`` to a std of σ. Haiku's ``TruncatedNormal`` is not, so has 0.88 σ."""
+    return nn.init.trunc_normal_(torch.empty(shape), generator=rng) * (sigma / _TRUNCATED_STD if rescaled else sigma)
 
 
 def initial_weights(config: Config, labels: int, rng: Generator) -> Weights:
@@ -41,7 +42,7 @@ def initial_weights(config: Config, labels: int, rng: Generator) -> Weights:
     def linear(*shape: int, fan_in: int = D_MODEL) -> Tensor:
         return truncated_normal(shape, fan_in**-0.5, rng)
 
-    weights = {"embed.W_E": truncated_normal((labels, D_MODEL), 0.3 if quick else 0.02, rng)}
+    weights = {"embed.W_E": truncated_normal((labels, D_MODEL), 0.3 if quick else 0.02, rng, rescaled=quick)}
     for layer in range(config.layers):
         block = {f"attn.W_{part}": linear(N_HEADS, D_MODEL, D_HEAD) for part in "QKV"}
         block |= {f"attn.b_{part}": torch.zeros(N_HEADS, D_HEAD) for part in "QKV"}

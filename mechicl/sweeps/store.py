@@ -21,14 +21,14 @@ from mechicl.training.prepare import Ingredients, characters_for
 # What a stage does not depend on. A setting that is missing here costs time, but cannot mix up two runs' inputs.
 _AFTER_IMAGES = (
     *("p_bursty", "alpha", "labels_per_class", "supports", "cycle_ranks", "p_repeat", "p_relabel"),
-    *("architecture", "match_parameters", "layers", "init", "copy_output"),
+    *("architecture", "match_parameters", "layers", "norm_episodes", "copy_output"),
     *("steps", "batch_size", "learning_rate", "label_rate_scale", "warmup_steps", "schedule", "precision"),
     *("eval_every", "eval_episodes", "snapshots"),
 )
 _AFTER_ENCODER = (*_AFTER_IMAGES, "classes", "noise_draws")
 _AFTER_READING = (
     *_AFTER_ENCODER,
-    *("heldout_characters", "noise", "invert", "encoder_steps", "encoder_channels", "joint", "seed"),
+    *("heldout_characters", "noise", "invert", "encoder_steps", "encoder_channels", "joint", "init", "seed"),
 )
 
 

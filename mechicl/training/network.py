@@ -60,7 +60,14 @@ class Network(nn.Module):
     def vectors(self, images: Float[Tensor, "n 9 ..."]) -> Float[Tensor, "n 9 d_model"]:
         if self.bank is None:
             return images
-        return encode(self.encoder, images.flatten(0, 1)).unflatten(0, images.shape[:2]).float()
+        size = self.config.norm_episodes
+        if not (size and self.encoder.training):
+            return self._encode(images, groups=0)
+        whole, rest = images.split([len(images) - len(images) % size, len(images) % size])
+        return torch.cat([self._encode(part, max(1, len(part) // size)) for part in (whole, rest) if len(part)])
+
+    def _encode(self, images: Float[Tensor, "n 9 h w"], groups: int) -> Float[Tensor, "n 9 d_model"]:
+        return encode(self.encoder, images.flatten(0, 1), groups).unflatten(0, images.shape[:2]).float()
 
     def loss(self, images: Float[Tensor, "n 9 ..."], labels: Int[Tensor, "n 9"]) -> Float[Tensor, ""]:
         return F.cross_entropy(self(images, labels), labels[:, -1])

@@ -47,7 +47,8 @@ class Ingredients:
         return StoredImages(self.counts, self.layout.transforms, characters.fingerprint, weights, embeddings, pixels)
 
     def _new_encoder(self, device: torch.device) -> Encoder:
-        return Encoder(self.config.image_size, self.config.invert, stream(self.config.seed, "encoder")).to(device)
+        config = self.config
+        return Encoder(config.image_size, config.invert, stream(config.seed, "encoder"), config.init).to(device)
 
     def _bank(self, device: torch.device) -> PixelBank:
         return PixelBank(self.characters, self.layout, self.counts, self.config.exemplars).to(device)
