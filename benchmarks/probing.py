@@ -20,7 +20,6 @@ from benchmarks.timing import machine, now, peak_gigabytes, race
 from mechicl.episodes.patterns import position_groups
 
 PAIRS = 64
-RANKS = (800, 1200)
 
 
 def difference(answers: Tensor) -> Callable[[Tensor], Tensor]:
@@ -28,7 +27,8 @@ def difference(answers: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def unrelated(model: mechicl.HookedModel, n: int) -> tuple[Tensor, Tensor, Tensor]:
-    clean, corrupt = (mechicl.sample_episodes(model, "icl", n, seed=seed, label_ranks=RANKS) for seed in (0, 1))
+    ranks = model.sampler.layout.middle_ranks()
+    clean, corrupt = (mechicl.sample_episodes(model, "icl", n, seed=seed, label_ranks=ranks) for seed in (0, 1))
     return clean.tokens, corrupt.tokens, clean.answers
 
 
@@ -57,7 +57,8 @@ def activations(model: mechicl.HookedModel, device: torch.device, rounds: int) -
             "unrelated": lambda ours=ours: ours(clean, corrupt, answers).values,  # type: ignore[misc]
         }
         for name in ("swap-labels", "swap-query"):
-            works[name] = partial(ours, *mechicl.sample_pairs(model, name, PAIRS, label_ranks=RANKS).arguments)
+            pairs = mechicl.sample_pairs(model, name, PAIRS, label_ranks=model.sampler.layout.middle_ranks())
+            works[name] = partial(ours, *pairs.arguments)
         works["unrelated"]()
         times = race({name: partial(keep, name, work) for name, work in works.items()}, device, rounds)
         assert_close(found["unrelated"], found["TransformerLens"], atol=1e-4, rtol=0)
@@ -85,7 +86,7 @@ def edges(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None
         torch.autograd.grad(model.logits_from_stream(stream).gather(1, answers).diff().sum(), stream)
 
     attribute = partial(probes.attribute_edges, model, clean, corrupt, answers, steps=0)
-    graph = probes.Graph.of(model, clean.shape[1], position_groups())
+    graph = probes.Graph.of(model, clean.shape[1], position_groups(device))
     times = race(
         {"bare passes": bare, "17 positions": attribute, "3 groups": partial(attribute, graph)}, device, 3 * rounds
     )

@@ -1,4 +1,4 @@
-"""Time training against the plain hooked model in eager float32 with stock Adam. Every figure is for batch 32."""
+"""Time training against plain PyTorch in eager float32 with stock Adam. Every figure is for batch 32."""
 
 import argparse
 import multiprocessing
@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.plain import PlainModel
 from benchmarks.timing import machine, now, peak_gigabytes, race
 from mechicl.cli.allocator import keep_freed_memory
 from mechicl.config import PRESETS, Config
-from mechicl.devices import has_bf16, resolve_device
-from mechicl.model.shape import prefixed
+from mechicl.devices import configure, has_bf16, resolve_device
 from mechicl.runs.images import StoredImages
 from mechicl.seeds import stream
 from mechicl.training.prepare import Ingredients
@@ -22,28 +22,22 @@ from mechicl.training.trainer import Trainer
 
 WORKS = {
     "frozen": PRESETS["quick"].override({"layers": 12, "encoder_steps": 0}),
+    "paper-28": PRESETS["paper-28"].override({"data": "glyphs"}),
     "paper": PRESETS["paper"].override({"data": "glyphs"}),
 }
+_TINY = {"classes": 8, "heldout_characters": 2, "layers": 1, "batch_size": 2, "steps": 2, "eval_every": 2}
 _WARM_UP = 5
 
 
 def baseline(config: Config, images: StoredImages, device: torch.device) -> Callable[[], None]:
-    """What one would write first: the hooked model's logits, the query's loss, and Adam with its defaults."""
-    from mechicl.model.hooked import HookedModel
-
+    """What one would write first: the plain model's logits, the query's loss, and Adam with its defaults."""
     source, rng = Trainer(config, images, device), stream(0, device=device)
-    model = HookedModel(source.network.weights() | prefixed("encoder.", images.encoder), config)
-    if images.embeddings is not None:
-        model.embed.append(images.embeddings)
-    optimizer = torch.optim.Adam(model.to(device).train().parameters(), config.learning_rate)
+    model = PlainModel(source.network).to(device)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], config.learning_rate)
 
     def step() -> None:
         batch = source.sampler.mixture(config.batch_size, rng, config.p_bursty)
-        logits = (
-            model.forward_images(source.network.fetch(batch.tokens, rng), batch.labels)
-            if config.joint
-            else model(batch.tokens)
-        )
+        logits = model(source.network.fetch(batch.tokens, rng), batch.labels)
         optimizer.zero_grad()
         F.cross_entropy(logits[:, -1], batch.labels[:, -1]).backward()
         optimizer.step()
@@ -53,7 +47,11 @@ def baseline(config: Config, images: StoredImages, device: torch.device) -> Call
 
 def variants(config: Config, images: StoredImages, device: torch.device) -> dict[str, Callable[[], Callable[[], None]]]:
     def ours(precision: str, compile: bool) -> Callable[[], None]:
-        return Trainer(config.override({"precision": precision}), images, device, compile).advance
+        trainer = Trainer(config.override({"precision": precision}), images, device, compile)
+        trainer.advance()
+        if compile and not trainer.update.compiled:
+            raise SystemExit("The step did not compile, so its time would not be that of --compile.")
+        return trainer.advance
 
     found: dict[str, Callable[[], Callable[[], None]]] = {"baseline": partial(baseline, config, images, device)}
     for precision in ["fp32"] + ["bf16"] * has_bf16(device):
@@ -81,6 +79,7 @@ def operations(config: Config, images: StoredImages) -> int:
 
 def memory(config: Config, images: StoredImages, device: torch.device, name: str) -> float:
     keep_freed_memory()
+    configure(device)
     step = variants(config, images, device)[name]()
     for _ in range(_WARM_UP if device.type == "cuda" else 2):
         step()
@@ -93,13 +92,12 @@ def alone(function: Callable[..., Any], *args: Any) -> Any:
         return pool.apply(function, args)
 
 
-def steps(work: str, device: torch.device, rounds: int) -> None:
-    config = WORKS[work]
+def steps(work: str, config: Config, device: torch.device, rounds: int) -> None:
     images = Ingredients(config).prepare(device)
     made = {name: make() for name, make in variants(config, images, device).items()}
-    slow = config.joint and device.type == "cpu"
-    race(dict(made), device, rounds=1, calls=1 if slow else _WARM_UP)
-    times, needed = race(dict(made), device, rounds, calls=1 if slow else 20), operations(config, images)
+    calls = 20 if device.type != "cpu" or not config.joint else 5 if config.image_size < 64 else 1
+    race(dict(made), device, rounds=1, calls=min(calls, _WARM_UP))
+    times, needed = race(dict(made), device, rounds, calls), operations(config, images)
     for name, timing in times.items():
         rate = matmul_rate(device, torch.bfloat16 if "bf16" in name else torch.float32)
         print(
@@ -111,10 +109,11 @@ def steps(work: str, device: torch.device, rounds: int) -> None:
         print(f"{work}, bf16: not measured, as this processor has no bfloat16 instructions")
 
 
-def time_to_icl(device: torch.device) -> str:
+def time_to_icl(config: Config, device: torch.device) -> str:
     """The default run, from nothing to the first row of metrics with two-choice ICL of 0.8."""
     keep_freed_memory()
-    config, began = PRESETS["quick"], now(device)
+    configure(device)
+    began = now(device)
     trainer = Trainer(config, Ingredients(config).prepare(device), device)
     while trainer.step < config.steps:
         trainer.advance()
@@ -128,16 +127,18 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=[*WORKS, "icl"])
+    parser.add_argument("--smoke", action="store_true", help="tiny models, to see that it runs; the times mean nothing")
     args = parser.parse_args()
-    device = resolve_device(args.device)
+    device, smaller = resolve_device(args.device), _TINY if args.smoke else {}
     keep_freed_memory()
-    torch.backends.cudnn.benchmark = True
+    configure(device)
     print(f"{machine(device)}; medians and ranges of {args.rounds} rounds")
-    for work in WORKS:
+    for work, config in WORKS.items():
         if args.only in (None, work):
-            steps(work, device, args.rounds)
+            steps(work, config.override(smaller), device, args.rounds)
     if args.only in (None, "icl"):
-        print(f"two-choice ICL of 0.8: {alone(time_to_icl, device)}")
+        config = PRESETS["smoke" if args.smoke else "quick"].override(smaller)
+        print(f"two-choice ICL of 0.8: {alone(time_to_icl, config, device)}")
 
 
 if __name__ == "__main__":

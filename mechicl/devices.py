@@ -19,6 +19,14 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return torch.device(name)
 
 
+def configure(device: torch.device) -> None:
+    """Has cuDNN time its kernels, and keep to float32 where it would round to TF32. This changes the whole process."""
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+        # Not the newer `fp32_precision`: the compiler reads this flag, and fails if the two disagree.
+        torch.backends.cudnn.allow_tf32 = False
+
+
 def has_bf16(device: torch.device) -> bool:
     """Whether the device has bfloat16 instructions. Without them bfloat16 is emulated, and slower than float32."""
     if device.type == "cuda":

@@ -4,8 +4,12 @@ import hashlib
 from numbers import Integral
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from mechicl.errors import MechiclError
+
+_NARROW_DEVICES = ("mps",)
 
 
 def stream(seed: int, *purpose: object, device: torch.device | str = "cpu") -> torch.Generator:
@@ -16,3 +20,11 @@ def stream(seed: int, *purpose: object, device: torch.device | str = "cpu") -> t
     # The meta device has no generator of its own, and accepts the CPU's.
     home = "cpu" if torch.device(device).type == "meta" else device
     return torch.Generator(home).manual_seed(int.from_bytes(digest[:8]) >> 1)
+
+
+def large_integers(high: int, shape: tuple[int, ...], rng: torch.Generator, device: torch.device) -> Int[Tensor, "..."]:
+    """Even draws below ``high``, which may take more than the 32 bits that ``randint`` has on Apple's GPUs."""
+    if device.type not in _NARROW_DEVICES:
+        return torch.randint(high, shape, generator=rng, device=device)
+    seed = torch.randint(2**30, (2,), generator=rng, device=device).tolist()
+    return torch.randint(high, shape, generator=stream(*seed)).to(device)

@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from mechicl.cli.command import Parser, print_json, run
@@ -16,6 +17,12 @@ def _parser() -> Parser:
     parser.add_argument("--preset", choices=PRESETS, help="the settings that flags override (default: quick)")
     parser.add_argument("--out", type=Path, help="a new run folder (default: the first free runs/PRESET-N)")
     parser.add_argument("--resume", type=Path, metavar="RUN", help="continue this run from its last saved state")
+    parser.add_argument(
+        "--max-minutes",
+        type=float,
+        metavar="M",
+        help="save and exit after M minutes, and print the command that resumes",
+    )
     add_settings(parser, "The quick preset's values are in brackets.")
     return parser
 
@@ -33,23 +40,30 @@ def main(argv: list[str]) -> None:
         raise MechiclError(f"--resume continues with the run's own settings: leave out {flag_of(clashing[0])}.")
     preset = args.preset or "quick"
     config = PRESETS[preset].override(settings)
-    options = given_options(args)
+    options = replace(given_options(args), max_minutes=args.max_minutes)
 
     from mechicl.training.logs import describe
-    from mechicl.training.run import resume, start
+    from mechicl.training.run import Paused, resume, start
 
-    if args.resume:
-        folder = resume(args.resume.expanduser(), options)
+    try:
+        if args.resume:
+            folder = resume(args.resume.expanduser(), options)
+        else:
+            folder = start(config, (args.out or _free_folder(preset)).expanduser(), options, given=settings)
+    except Paused as paused:
+        folder, step, following = paused.folder, paused.step, options.resume_command(paused.folder.path)
+        text = f"{paused}, as --max-minutes {options.max_minutes:g} have passed.\nTo continue:"
     else:
-        folder = start(config, (args.out or _free_folder(preset)).expanduser(), options, given=settings)
-    last = folder.read_metrics()[-1]
-    attends = folder.read_config().architecture == "transformer"
-    name, action = ("patch", "patch its heads") if attends else ("evaluate", "evaluate it")
-    following = f"python -m mechicl.{name} --checkpoint {shlex.quote(str(folder.path))}"
+        last = folder.read_metrics()[-1]
+        attends = folder.read_config().architecture == "transformer"
+        name, action = ("patch", "patch its heads") if attends else ("evaluate", "evaluate it")
+        step, following = last["step"], f"python -m mechicl.{name} --checkpoint {shlex.quote(str(folder.path))}"
+        text = f"Finished {folder.path}: {describe(last, step)}\nNext, {action}:"
     if args.json:
-        print_json({"run": str(folder.path), "metrics": last, "next": following})
+        state = {"finished": step == folder.read_config().steps, "step": step}
+        print_json({"run": str(folder.path), **state, "metrics": [None, *folder.read_metrics()][-1], "next": following})
     else:
-        print(f"Finished {folder.path}: {describe(last, last['step'])}\nNext, {action}:\n{following}")
+        print(f"{text}\n{following}")
 
 
 if __name__ == "__main__":

@@ -42,8 +42,11 @@ def copying_scores(model: Model, tokens: Int[Tensor, " token"] | None = None) ->
             raise ProbeError(f"The tokens must be a flat tensor of integers from 0 to {shared - 1}.")
         W_E, W_U, b_U = W_E[tokens], W_U[:, tokens], b_U[tokens]
     W_U, _ = Norm.of(model).fold(getattr(model, "ln_final", None), W_U, b_U)
-    eigenvalues = torch.linalg.eigvals(W_O @ (W_U @ W_E) @ W_V)
-    scores = (eigenvalues.real.sum(dim=1) / eigenvalues.abs().sum(dim=1)).nan_to_num(0).view(model.cfg.n_layers, -1)
+    circuits = W_O @ (W_U @ W_E) @ W_V
+    # Apple's GPUs have no eigvals.
+    eigenvalues = torch.linalg.eigvals(circuits.cpu() if circuits.is_mps else circuits)
+    scores = (eigenvalues.real.sum(dim=1) / eigenvalues.abs().sum(dim=1)).nan_to_num(0).to(circuits.device)
+    scores = scores.view(model.cfg.n_layers, -1)
     axes = {"layer": list(range(scores.shape[0])), "head": list(range(scores.shape[1]))}
     return Result.exact("OV copying score", axes, scores)
 

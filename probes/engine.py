@@ -16,6 +16,7 @@ from transformer_lens import HookedRootModule
 
 from probes.checks import Model, holds
 from probes.metrics import Metric
+from probes.precision import full_precision
 from probes.running import batches, first_stream, has_hooks, last_logits
 from probes.sites import has_mlps
 from probes.weights import AttentionWeights, MlpWeights, Norm, Unsupported, gain_and_shift, weight_and_bias
@@ -65,6 +66,7 @@ class Engine:
         for rows in batches(sample, None):
             self._verify(sample[rows])
 
+    @full_precision()
     def _verify(self, tokens: Int[Tensor, "episode position"]) -> None:
         theirs, ours = last_logits(self.model, tokens), self.logits(self.trace(tokens)[-1]["resid_post"][-1])
         if not holds((ours - theirs).abs() <= 1e-4 * theirs.abs().amax().clamp(min=1)):

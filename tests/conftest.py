@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,15 @@ from hypothesis import HealthCheck, settings
 from jaxtyping import config as shape_checks
 from jaxtyping import install_import_hook
 
-# From here on, the shapes in the signatures are checked on every call.
-install_import_hook(["probes", "mechicl.data", "mechicl.episodes", "mechicl.analysis"], "beartype.beartype")
+# From here on, the shapes in the signatures are checked on every call. A bare GPU host lacks the checker.
+if find_spec("beartype"):
+    install_import_hook(["probes", "mechicl.data", "mechicl.episodes", "mechicl.analysis"], "beartype.beartype")
 
-import mechicl  # noqa: E402
-from mechicl.cli.command import run as run_command  # noqa: E402
-from mechicl.config import PRESETS  # noqa: E402
-from mechicl.training.options import Options  # noqa: E402
-from mechicl.training.run import start  # noqa: E402
+import mechicl
+from mechicl.cli.command import run as run_command
+from mechicl.config import PRESETS
+from mechicl.training.options import Options
+from mechicl.training.run import start
 
 ROOT = Path(__file__).parent.parent
 

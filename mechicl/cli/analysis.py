@@ -38,6 +38,7 @@ def _figure_path(text: str) -> Path:
 
 
 def open_model(args: argparse.Namespace, probing: bool = True) -> "HookedModel":
+    from mechicl.devices import configure
     from mechicl.model.baseline import RecurrentModel
     from mechicl.runs.loading import load
 
@@ -45,6 +46,7 @@ def open_model(args: argparse.Namespace, probing: bool = True) -> "HookedModel":
     if probing and isinstance(model, RecurrentModel):
         model.refuse_probing()
     args.device = model.cfg.device
+    configure(model.embed.W_E.device)
     return model
 
 

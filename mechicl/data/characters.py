@@ -26,4 +26,7 @@ def resize(images: Float[Tensor, "n h w"], size: int) -> Float[Tensor, "n size s
     """The one resampling that both data sets and users' images go through."""
     if images.shape[1:] == (size, size):
         return images
+    if images.is_mps:
+        # It has no backward pass for antialiasing, and before PyTorch 2.7 no forward pass.
+        return resize(images.cpu(), size).to(images.device)
     return F.interpolate(images[:, None], (size, size), mode="bilinear", antialias=True)[:, 0]

@@ -6,7 +6,6 @@ import urllib.request
 import zipfile
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 from mechicl.errors import MechiclError
@@ -21,7 +20,7 @@ def fetch_omniglot() -> Path:
 
     ``MECHICL_CACHE`` moves the cache, and ``MECHICL_OMNIGLOT_URL`` names a mirror.
     """
-    folder = Path(os.environ.get("MECHICL_CACHE") or platformdirs.user_cache_dir("mechicl")) / "omniglot"
+    folder = Path(os.environ.get("MECHICL_CACHE") or _user_cache()) / "omniglot"
     base = os.environ.get("MECHICL_OMNIGLOT_URL", OMNIGLOT_URL).rstrip("/")
     for name in OMNIGLOT_ZIPS:
         if (folder / name).exists():
@@ -37,6 +36,18 @@ def fetch_omniglot() -> Path:
                 "try again, or use --data PATH for zips that you have, or --data glyphs."
             ) from error
     return folder
+
+
+def _user_cache() -> str:
+    """Training from files must work on a host that lacks platformdirs."""
+    try:
+        import platformdirs
+    except ImportError as error:
+        raise MechiclError(
+            "--data omniglot needs platformdirs to find your cache: install it, set MECHICL_CACHE, or give the "
+            "folder of Omniglot's zips as --data."
+        ) from error
+    return platformdirs.user_cache_dir("mechicl")
 
 
 def _download(url: str, target: Path) -> None:

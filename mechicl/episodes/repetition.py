@@ -11,6 +11,7 @@ from jaxtyping import Int
 from torch import Generator, Tensor
 
 from mechicl.episodes.batch import PAIRS
+from mechicl.seeds import large_integers
 
 
 def slot_pattern(supports: int) -> list[int]:
@@ -22,7 +23,7 @@ def spaced_points(
     n: int, points: int, gap: int, circle: int, rng: Generator, device: torch.device
 ) -> Int[Tensor, "n p"]:
     """Points below ``circle`` in random order, each uniform, and no two of a row nearer than ``gap`` either way."""
-    slack = torch.randint(circle - points * gap, (n, points), generator=rng, device=device).sort(dim=1).values
-    turn = torch.randint(circle, (n, 1), generator=rng, device=device)
+    slack = large_integers(circle - points * gap, (n, points), rng, device).sort(dim=1).values
+    turn = large_integers(circle, (n, 1), rng, device)
     order = torch.rand(n, points, generator=rng, device=device).argsort(dim=1)
     return ((slack + gap * torch.arange(points, device=device) + turn) % circle).gather(1, order)

@@ -14,7 +14,7 @@ from mechicl.episodes.batch import PAIRS, Episodes, interleave
 from mechicl.episodes.kinds import KINDS
 from mechicl.episodes.repetition import slot_pattern, spaced_points
 from mechicl.errors import MechiclError
-from mechicl.seeds import stream
+from mechicl.seeds import large_integers, stream
 
 if TYPE_CHECKING:
     from mechicl.model.base import EpisodeModel
@@ -188,7 +188,7 @@ class Sampler(nn.Module):
         return self._labels(owners, rng).gather(1, _together(classes, None).int().argmax(dim=-1))
 
     def _zipf(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
-        return torch.searchsorted(self.thresholds, self._integers(range(_RESOLUTION), shape, rng), right=True)
+        return torch.searchsorted(self.thresholds, large_integers(_RESOLUTION, shape, rng, self.device), right=True)
 
     def _shuffled(self, images: Tensor, classes: Tensor, labels: Tensor, rng: Generator) -> Episodes:
         keys = torch.rand(len(images), _SLOTS, generator=rng, device=self.device)

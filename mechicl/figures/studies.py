@@ -99,7 +99,7 @@ def _draw_curves(figure: Figure, curves: pd.DataFrame, lines: list[_Line], every
                     ax.plot(run.step, run[column], linewidth=1, alpha=0.7, **line.style)
             else:
                 _draw_spread(ax, rows[rows.status == "finished"], "step", column, line)
-            if (value := published(line.runs.iloc[0]).get(column.replace("_01", ""))) is not None:
+            if (value := published(line.runs.iloc[0]).get(column)) is not None:
                 # Side by side past the curves' end, since many of them are equal.
                 place, beside = 1.01 + 0.12 * index / len(lines), ax.get_yaxis_transform()
                 ax.plot(place, value, "<", color=line.style["color"], transform=beside, clip_on=False, scalex=False)

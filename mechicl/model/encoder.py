@@ -78,7 +78,7 @@ class Bottleneck(nn.Module):
         nn.init.zeros_(self.widen.norm.weight)
 
     def forward(self, x: Float[Tensor, "n inputs size size"], groups: int = 0) -> Float[Tensor, "n outputs out out"]:
-        shortcut = self.shortcut(x, groups) if self.shortcut else x
+        shortcut = x if self.shortcut is None else self.shortcut(x, groups)
         return F.relu(shortcut + self.widen(F.relu(self.spatial(F.relu(self.narrow(x, groups)), groups)), groups))
 
 

@@ -20,9 +20,13 @@ _POSITIONS_PER_CHUNK = 16_384
 
 def encode(encoder: Encoder, images: Float[Tensor, "n h w"], groups: int = 0) -> Float[Tensor, "n d_model"]:
     """``encoder(images, groups)``, for images that need no gradient."""
-    if images.device.type != "cpu" or torch.compiler.is_compiling():
-        pooled = max_pool(F.relu(encoder.stem(encoder.prepare(images), groups)))
-        return encoder.after_stem(pooled.contiguous(memory_format=torch.channels_last), groups)
+    if images.is_mps:
+        # Its channels-last batch norm has a wrong backward pass.
+        return encoder(images, groups)
+    if not images.is_cpu or torch.compiler.is_compiling():
+        # One channel is both layouts at once, so `contiguous` would do nothing, where `to` sets the strides.
+        x = encoder.prepare(images).to(memory_format=torch.channels_last)
+        return encoder.after_stem(max_pool(F.relu(encoder.stem(x, groups))), groups)
     if groups and encoder.training:
         return encode_groups(encoder, images, groups)
     return encoder.after_stem(_folded_stem(encoder.stem, encoder.prepare(images)[:, 0]))

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # tanh GELU is x * sigmoid(x * (_LINEAR + _CUBIC * x**2)).
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -31,9 +32,10 @@ def attend(qkv: Float[Tensor, "n position 3 head d_head"], query_only: bool) -> 
     if _eager_cpu(qkv):
         return _Attention.apply(qkv, query_only)
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
-    return F.scaled_dot_product_attention(q[:, :, -1:] if query_only else q, k, v, is_causal=not query_only).transpose(
-        1, 2
-    )
+    # All but cuDNN's, which recent GPUs prefer, and which builds a plan for each shape with long sequences in mind.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        z = F.scaled_dot_product_attention(q[:, :, -1:] if query_only else q, k, v, is_causal=not query_only)
+    return z.transpose(1, 2)
 
 
 class _Gelu(torch.autograd.Function):

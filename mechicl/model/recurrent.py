@@ -70,7 +70,9 @@ class Recurrent(nn.Module):
         self.load_state_dict({name: weights[_SHARED.get(name, name)] for name, _ in self.named_parameters()})
 
     def states(self, vectors: Float[Tensor, "n pos d_model"]) -> Float[Tensor, "n pos width"]:
-        return self.cells(vectors + self.W_pos[: vectors.shape[1]])[0]
+        # cuDNN's cells autocast to float16 whatever type is asked for, and without loss scaling that underflows.
+        with torch.autocast("cuda", enabled=False):
+            return self.cells(vectors + self.W_pos[: vectors.shape[1]])[0]
 
     def logits(self, states: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape label"]:
         return F.layer_norm(self.project(states), (D_MODEL,), self.w_final, self.b_final, EPS) @ self.W_U + self.b_U

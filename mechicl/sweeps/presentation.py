@@ -14,6 +14,7 @@ from mechicl.sweeps.studies import Study
 from mechicl.sweeps.tables import Tables
 
 _COLUMNS = {
+    "icl_01_two_choice": "ICL, labels 0 and 1",
     "icl_two_choice": "ICL, two-choice",
     "icl_full": "ICL, full",
     "iwl_common": "IWL, top ten",
@@ -54,9 +55,9 @@ def show(chosen: Mapping[str, Study], tables: Tables, figures: Mapping[str, Path
         print()
         print_text(
             f"Each cell is the mean [lowest, highest] over seeds, on {runs.episodes.min():,} episodes a run, with the "
-            "paper's value in parentheses. Runs that diverged are left out. ICL is on held-out classes under the 100 "
-            "rarest labels (the paper's, under the two rarest), and two-choice chance is 0.5. Induction is the best "
-            "head's score, from 0 at chance to 1."
+            "paper's value in parentheses. Runs that diverged are left out. ICL is on held-out classes: first "
+            "two-choice under labels 0 and 1, the two rarest, as the paper tests it, and then under the 100 rarest, "
+            "which vary less. Two-choice chance is 0.5. Induction is the best head's score, from 0 at chance to 1."
         )
         print(f"Every run's figures are in {path.parent / 'runs.csv'}")
 

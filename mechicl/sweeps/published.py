@@ -5,7 +5,7 @@ from typing import Any
 
 from mechicl.sweeps.studies import Settings, grid
 
-_ICL = "icl_two_choice"
+_ICL = "icl_01_two_choice"
 _BURSTINESS = grid(p_bursty=(0.0, 0.5, 0.9, 1.0))
 _CLASSES = grid(classes=(100, 1600, 12_800))
 _SKEWS = grid(alpha=(0.0, 0.5, 1.0, 1.5, 2.0, 3.0))

@@ -39,7 +39,7 @@ def studies(preset: str) -> dict[str, Study]:
     short = {"steps": 3000} if quick else {}
     # For the studies in which conditions need encoders of their own.
     brief_encoder = {"encoder_steps": 500} if quick else {}
-    searches = {"quick": {2: 15, 12: 3}, "paper": {2: 15, 12: 15}, "smoke": {2: 2}}[preset]
+    searches = {"quick": {2: 15, 12: 3}, "smoke": {2: 2}}.get(preset, {2: 15, 12: 15})
     return {
         "burstiness": Study("figure 2: the share of bursty episodes", grid(p_bursty=(0.0, 0.5, 0.9, 1.0)), even),
         "classes": Study("figure 3: the number of classes", grid(classes=(few, some, many)), even),
@@ -48,7 +48,7 @@ def studies(preset: str) -> dict[str, Study]:
             "figure 5: variation within a class",
             grid(exemplars=(1,), noise=(0.0, 0.1, 0.5), p_bursty=(0.5, 0.9, 1.0))
             + grid(exemplars=(20,), noise=(0.0,), p_bursty=(0.5, 0.9, 1.0)),
-            even | brief_encoder | ({} if preset == "paper" else {"noise_draws": 64}),
+            even | brief_encoder | ({"noise_draws": 64} if quick or smoke else {}),
         ),
         "zipf": Study("figure 6: the skew of the classes", grid(alpha=(0.0, 0.5, 1.0, 1.5, 2.0, 3.0)), skewed),
         "architecture": Study(
@@ -78,7 +78,7 @@ def studies(preset: str) -> dict[str, Study]:
         "fading": Study(
             "control 3: whether ICL gives way to IWL in a long run",
             [{}],
-            even | {"steps": {"quick": 30_000, "paper": 2_000_000, "smoke": 80}[preset]},
+            even | {"steps": {"quick": 30_000, "smoke": 80}.get(preset, 2_000_000)},
             seeds=1,
         ),
         "glyphs": Study(

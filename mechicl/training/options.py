@@ -1,10 +1,13 @@
 """How a run is carried out, as opposed to what it trains. These may change when it resumes."""
 
+import math
 import shlex
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from mechicl.config import check_range, flag_of
+from mechicl.errors import MechiclError
 
 
 @dataclass(frozen=True)
@@ -13,9 +16,16 @@ class Options:
     save_every: int = 1000
     compile: bool = False
     tensorboard: bool = False
+    max_minutes: float | None = None
 
     def __post_init__(self) -> None:
         check_range("--save-every", self.save_every, 1)
+        if self.max_minutes is not None and not 0 < self.max_minutes < math.inf:
+            raise MechiclError(f"--max-minutes {self.max_minutes:g} is out of range: use a number above 0.")
+
+    def deadline(self) -> float:
+        """When a run that begins now must pause, by ``time.monotonic``."""
+        return time.monotonic() + 60 * (self.max_minutes or math.inf)
 
     def resume_command(self, run: Path) -> str:
         flags = ["--resume", str(run)]

@@ -8,7 +8,7 @@ import torch
 
 from mechicl.config import Config
 from mechicl.data.sources import ADAPTABLE, fitted
-from mechicl.devices import resolve_device
+from mechicl.devices import configure, resolve_device
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
 from mechicl.runs.folder import RunFolder
@@ -24,9 +24,17 @@ class Diverged(MechiclError):
     """The loss stopped being finite. Resuming would only repeat that."""
 
 
+class Paused(Exception):
+    """``Options.max_minutes`` have passed, and the state is saved. It is no error, so the command exits with 0."""
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        super().__init__(f"Paused {folder.path} at step {step}")
+        self.folder, self.step = folder, step
+
+
 def start(config: Config, out: Path, options: Options, given: Collection[str] = ADAPTABLE) -> RunFolder:
     """Trains into a new folder. Settings that the user has not ``given`` shrink to fit a small data set."""
-    folder = RunFolder(out)
+    folder, deadline = RunFolder(out), options.deadline()
     folder.require_unused()
     device = _checked_device(config, options)
     characters = characters_for(config)
@@ -39,13 +47,13 @@ def start(config: Config, out: Path, options: Options, given: Collection[str] = 
         folder.write_config(config.anchored())
         _prepare(folder, ingredients, device, options)
         del ingredients, characters
-        _Run(folder, config, device, options).finish()
+        _Run(folder, config, device, options).finish(deadline)
     return folder
 
 
 def resume(path: Path, options: Options, plot: bool = True) -> RunFolder:
     """Continues from the last saved state, or from the beginning if none was saved."""
-    folder = RunFolder(path)
+    folder, deadline = RunFolder(path), options.deadline()
     if not folder.config_file.is_file():
         raise MechiclError(f"--resume {path} is not a run folder: give the --out of an earlier run, or start anew.")
     config = folder.read_config()
@@ -55,7 +63,7 @@ def resume(path: Path, options: Options, plot: bool = True) -> RunFolder:
     with folder.locked():
         if not folder.images_file.exists() and not folder.state_file.exists():
             _prepare(folder, Ingredients(config), device, options)
-        _Run(folder, config, device, options).finish(plot)
+        _Run(folder, config, device, options).finish(deadline, plot)
     return folder
 
 
@@ -74,8 +82,7 @@ def _checked_device(config: Config, options: Options) -> torch.device:
     wants_bf16(config, device)
     if options.tensorboard:
         require_tensorboard()
-    if device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
+    configure(device)
     return device
 
 
@@ -89,7 +96,8 @@ class _Run:
         self.snapshots = {config.steps * index // kept for index in range(kept + 1)} if kept else set()
         self.resume_command = options.resume_command(folder.path)
 
-    def finish(self, plot: bool = True) -> None:
+    def finish(self, deadline: float, plot: bool = True) -> None:
+        """It takes one step even past the deadline, so that a run which is resumed often enough ends."""
         trainer, config = self.trainer, self.config
         signals: list[int] = []
         doing = f"Training on {trainer.device}" if trainer.step < config.steps else "Already finished; nothing to train"
@@ -100,12 +108,13 @@ class _Run:
             progress(f"{doing} from step {trainer.step}", config.steps, trainer.step) as advance,
         ):
             self._write(state=True)
-            while trainer.step < config.steps:
+            late = False
+            while trainer.step < config.steps and not late:
                 trainer.advance()
                 advance(1)
-                stopping, last = bool(signals), trainer.step == config.steps
+                stopping, late, last = bool(signals), time.monotonic() > deadline, trainer.step == config.steps
                 measuring = last or trainer.step % config.eval_every == 0
-                saving = last or stopping or trainer.step % self.options.save_every == 0
+                saving = last or stopping or late or trainer.step % self.options.save_every == 0
                 if measuring or saving or trainer.step in self.snapshots:
                     self._require_finite()
                     if measuring:
@@ -114,8 +123,10 @@ class _Run:
                     self._write(state=saving)
                 if stopping and not last:
                     raise Stopped(f"Saved at step {self.saved}. To continue: {self.resume_command}", signals[0])
-            if plot:
+            if plot and trainer.rows:
                 save_curves(trainer.rows, self.folder.plot_file)
+        if trainer.step < config.steps:
+            raise Paused(self.folder, trainer.step)
 
     def _require_finite(self) -> None:
         if not self.trainer.is_finite():

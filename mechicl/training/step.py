@@ -1,6 +1,8 @@
 """One update of the weights: eager, compiled, or replayed as a CUDA graph."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from jaxtyping import Float, Int
@@ -30,7 +32,8 @@ class Step:
         )
         self.loss_sum = torch.zeros((), device=device)
         self._loss: Callable[[Tensor, Tensor], Tensor] = network.loss
-        self._wants_compiling, self._calls = compile, 0
+        self.compiled, self._wants_compiling, self._calls = False, compile, 0
+        self._side = torch.cuda.Stream(device) if self.graphed else None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._inputs: tuple[Tensor, ...] = ()
 
@@ -41,12 +44,30 @@ class Step:
             # A graph reads fixed addresses. Compiling and warming up on them too leaves nothing new for the capture.
             self._inputs = self._inputs or (images.clone(), labels.clone())
             images, labels = self._inputs[0].copy_(images), self._inputs[1].copy_(labels)
-        if self._wants_compiling:
-            self._compile(images, labels)
-        if self.graphed:
+        self._calls += 1
+        if self.graphed and self._calls > _STEPS_BEFORE_CAPTURE:
             self._replay(images, labels)
-        else:
+            return
+        with self._on_side_stream():
+            if self._wants_compiling:
+                self._compile(images, labels)
             self._update(images, labels)
+
+    @property
+    def captured(self) -> bool:
+        return self._graph is not None
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        """Autograd remembers the stream of each pass, so all that come before a capture must be on the capture's."""
+        if self._side is None:
+            yield
+            return
+        main = torch.cuda.current_stream(self.device)
+        self._side.wait_stream(main)
+        with torch.cuda.stream(self._side):
+            yield
+        main.wait_stream(self._side)
 
     def _update(self, images: Tensor, labels: Tensor) -> None:
         self.optimizer.zero_grad()
@@ -63,26 +84,20 @@ class Step:
         say("Compiling the step ...")
         try:
             compiled(images, labels).backward()
-            self._loss = compiled
+            self._loss, self.compiled = compiled, True
         except (RuntimeError, OSError) as error:
             say(f"Could not compile ({str(error).strip().splitlines()[0]}), so training goes on without.")
         self.network.load_state_dict(before)
 
     def _replay(self, images: Tensor, labels: Tensor) -> None:
         """PyTorch's recipe for capturing a whole step, except that the warm-up steps are the run's own."""
-        self._calls += 1
         with torch.cuda.device(self.device):
-            if self._calls <= _STEPS_BEFORE_CAPTURE:
-                side = torch.cuda.Stream()
-                side.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(side):
-                    self._update(images, labels)
-                torch.cuda.current_stream().wait_stream(side)
-                return
             if self._graph is None:
                 self._graph = torch.cuda.CUDAGraph()
                 self.optimizer.zero_grad()
-                with torch.cuda.graph(self._graph):
+                # Garbage that is freed during a capture can break it, and PyTorch leaves the collecting to us.
+                gc.collect()
+                with torch.cuda.graph(self._graph, stream=self._side):
                     self._update(images, labels)
             self._graph.replay()
 

@@ -39,13 +39,6 @@ def test_help_needs_no_torch(name):
     assert not re.search(r"\| +(torch|numpy)$", done.stderr, re.M)
 
 
-def test_training_needs_no_transformer_lens(tmp_path):
-    code = "import sys; sys.modules.update(transformer_lens=None, captum=None)\n"
-    code += "from mechicl.train import main; main(sys.argv[1:])"
-    argv = [sys.executable, "-c", code, "--preset", "smoke", "--json"]
-    assert json.loads(subprocess.check_output(argv, cwd=tmp_path))["metrics"]["step"] == 40
-
-
 @pytest.mark.parametrize(
     ("line", "shown"),
     [

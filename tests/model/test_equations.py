@@ -14,6 +14,7 @@ from mechicl.model.fast_encoder import encode
 from mechicl.model.fast_transformer import FastTransformer
 from mechicl.model.shape import initial_weights, prefixed
 from mechicl.seeds import stream
+from mechicl.training.prepare import Ingredients
 
 
 def test_the_reference_logits(reference):
@@ -46,12 +47,20 @@ def test_the_paper_s_parameter_counts(layers, count):
 def test_the_paper_s_initial_scales():
     weights = initial_weights(PRESETS["paper"], 1623, stream(0))
     for name, std in [
-        ("embed.W_E", 0.02),
+        ("embed.W_E", 0.0176),
         ("unembed.W_U", 1 / 8),
         ("blocks.9.attn.W_O", 1 / 8),
         ("blocks.9.mlp.W_out", 1 / 16),
     ]:
-        assert weights[name].std().item() == pytest.approx(std, rel=0.04)
+        assert weights[name].std().item() == pytest.approx(std, rel=0.02)
+
+
+@pytest.mark.parametrize(("preset", "std"), [("paper", 0.8796), ("paper-28", 0.8796), ("quick", 1)])
+def test_the_initial_scale_of_the_convolutions(preset, std):
+    config = PRESETS[preset].override({"data": "glyphs", "classes": 2, "joint": True, "encoder_steps": 0})
+    kernels = [value for value in Ingredients(config).encoder(torch.device("cpu")).values() if value.ndim == 4]
+    scaled = torch.cat([kernel.flatten() * kernel[0].numel() ** 0.5 for kernel in kernels])
+    assert scaled.std().item() == pytest.approx(std, rel=0.015)
 
 
 @pytest.mark.parametrize(
@@ -68,8 +77,8 @@ def test_pooling_pads_as_tensorflow_does(size):
 
 
 @pytest.mark.parametrize(("size", "invert"), [(28, True), (105, False)])
-@pytest.mark.parametrize("training", [True, False])
-def test_the_fast_encoder_is_the_plain_one(size, invert, training):
+@pytest.mark.parametrize(("training", "groups"), [(True, 0), (True, 3), (False, 3)])
+def test_the_fast_encoder_is_the_plain_one(size, invert, training, groups):
     rng = stream(0)
     plain = Encoder(size, invert, rng).double().train(training)
     with torch.no_grad():
@@ -77,12 +86,24 @@ def test_the_fast_encoder_is_the_plain_one(size, invert, training):
             parameter += 0.5 * torch.randn(parameter.shape, generator=rng) * (parameter.ndim == 1)
         plain.stem.norm.weight[:9] *= -1
     fast, images = copy.deepcopy(plain), torch.rand(12, size, size, generator=rng).double()
-    outputs = plain(images), encode(fast, images)
+    outputs = plain(images, groups), encode(fast, images, groups)
     for output in outputs:
         output.sin().sum().backward()
     assert_close(*outputs)
     assert_close(fast.state_dict(), plain.state_dict())
     assert_close([p.grad for p in fast.parameters()], [p.grad for p in plain.parameters()])
+
+
+def test_each_group_is_normalised_as_if_it_were_the_batch():
+    encoder, images = Encoder(28, False, stream(0)).double(), torch.rand(12, 28, 28, generator=stream(0)).double()
+    for block in encoder.blocks:
+        torch.nn.init.ones_(block.widen.norm.weight)
+    alone = [copy.deepcopy(encoder) for _ in range(2)]
+    assert_close(encoder(images, 2), torch.cat([each(part) for each, part in zip(alone, images.chunk(2), strict=True)]))
+    # The last unit sees one pixel of six images, and PyTorch's own running variance is corrected for that.
+    ours, *theirs = (each.blocks[-1].widen.norm for each in (encoder, *alone))
+    assert_close(ours.running_mean, sum(norm.running_mean for norm in theirs) / 2)
+    assert_close(ours.running_var - 0.9, sum(norm.running_var - 0.9 for norm in theirs) / 2 * 5 / 6)
 
 
 def test_the_fast_transformer_is_the_hooked_one_and_so_are_its_gradients(model):

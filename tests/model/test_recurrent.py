@@ -57,6 +57,16 @@ def test_the_cells_follow_their_equations(architecture):
     torch.testing.assert_close(model.states(vectors), below, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "init", "std"),
+    [("lstm", "paper", 0.8796 / 128**0.5), ("rnn", "paper", 0.8796 / 8), ("lstm", "quick", 1 / 8)],
+)
+def test_the_initial_scale_of_the_cells(architecture, init, std):
+    cells = Recurrent(Config(architecture=architecture, layers=2, init=init), 10, stream(0)).cells
+    found = [value.std().item() for name, value in cells.named_parameters() if "weight" in name]
+    assert found == pytest.approx([std] * 4, rel=0.03)
+
+
 @pytest.fixture(scope="module")
 def lstm_run(tmp_path_factory):
     config = PRESETS["smoke"].override({"architecture": "lstm", "steps": 100, "eval_every": 100, "learning_rate": 0.01})

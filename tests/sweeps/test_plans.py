@@ -46,10 +46,16 @@ def test_only_the_paper_s_conditions_have_published_values():
     def marks(**settings):
         return published({"study": "burstiness"} | asdict(runs_of("burstiness", settings=settings)[0].config))
 
-    assert marks(p_bursty=0.9) == {"icl_two_choice": 0.68, "iwl_rare": 0.25}
+    assert marks(p_bursty=0.9) == {"icl_01_two_choice": 0.68, "iwl_rare": 0.25}
     assert marks(p_bursty=0.9, classes=10) == marks(p_bursty=0.9, architecture="lstm") == {}
 
 
 def test_keys_stay_what_stored_sweeps_used():
     assert key_of(Config(alpha=0)) == key_of(Config(alpha=0.0))
     assert runs_of("matched", "smoke")[0].key == "f52c5c0ac278"
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_study_plans_at_every_preset(call, preset):
+    status, out, _ = call("sweep", "all", "--preset", preset, "--dry-run")
+    assert status == 0 and "fading" in out

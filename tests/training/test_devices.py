@@ -2,27 +2,30 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
+from every_probe import every_probe
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mechicl
 import probes
-from mechicl.analysis.heads import head_scores
 from mechicl.config import PRESETS
-from mechicl.episodes.patterns import position_groups
+from mechicl.model.encoder import Encoder
+from mechicl.model.fast_encoder import encode
+from mechicl.model.recurrent import Recurrent
 from mechicl.runs.storage import read_tensors
-from mechicl.training.options import Options
+from mechicl.seeds import stream
 from mechicl.training.prepare import Ingredients
-from mechicl.training.run import resume, start
 from mechicl.training.trainer import Trainer
+from probes.running import last_logits
 
 SMOKE, CPU = PRESETS["smoke"], torch.device("cpu")
 RECIPES = {"frozen": {}, "joint": {"joint": True, "noise": 0.1, "labels_per_class": 2}}
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+RECIPES["paper"] = {"joint": True, "norm_episodes": 2, "init": "paper", "encoder_steps": 0, "layers": 1}
 
 
 class OneDevice(TorchDispatchMode):
@@ -37,25 +40,6 @@ class OneDevice(TorchDispatchMode):
 def trainer(recipe, device, compile=False, **settings):
     config = SMOKE.override(RECIPES[recipe] | settings)
     return Trainer(config, Ingredients(config).prepare(CPU), torch.device(device), compile)
-
-
-def every_probe(model, pairs):
-    clean, _, answers = pairs.arguments
-    graph = probes.Graph.of(model, 17, position_groups())
-    return [
-        *(probes.patch_activations(model, *pairs.arguments, site) for site in ("resid_pre", "z", "pattern", "mlp_out")),
-        probes.patch_activations(model, *pairs.arguments, "k", method="plain", metric="kl", normalize=True, layers=1),
-        probes.patch_paths(model, *pairs.arguments, "L2H1", "k"),
-        probes.ablate(model, clean, answers, ["L0H1", "L1MLP", "L2N5"]),
-        probes.ablation_curve(model, clean, answers, ["L0H1", "L1H1"], mode="resample", random_groups=1),
-        *(probes.attribute_logits(model, clean, answers, by) for by in ("head", "neuron", "position")),
-        probes.logit_lens(model, clean, answers),
-        probes.attribute_edges(model, *pairs.arguments, graph, steps=1),
-        probes.patch_edges(model, *pairs.arguments, graph, {"all": graph.exists}, normalize=False),
-        probes.composition_scores(model, "k"),
-        probes.copying_scores(model),
-        head_scores(model, pairs.clean, "induction"),
-    ]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -78,7 +62,7 @@ def test_the_probes_stay_on_the_model_s_device_and_never_wait(model):
     assert all(result.values.is_meta for result in results)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["frozen", "paper"])
 def test_the_step_compiles_as_one_graph_with_the_eager_gradients(recipe, unchecked):
     training, gradients = trainer(recipe, "cpu"), []
     network, batch = training.network, training.sampler.mixture(4, torch.Generator(), 0.9)
@@ -99,36 +83,53 @@ def test_a_missing_compiler_changes_nothing(command, tmp_path):
     assert_close(*(read_tensors(tmp_path / run / "model.safetensors")[0] for run in ("asked", "plain")), atol=0, rtol=0)
 
 
-@needs_cuda
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_on_cuda_a_replayed_graph_follows_eager_steps_and_neither_waits(recipe):
-    losses = []
-    for compile in (False, True):
-        training = trainer(recipe, "cuda", compile, precision="fp32")
-        for _ in range(5):
-            training.advance()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            for _ in range(25):
-                training.advance()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        losses.append(training.record(0)["loss"])
-    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+def test_the_accelerator_s_encoder_is_channels_last_from_its_stem_on():
+    encoder, layouts = Encoder(28, False, stream(0)), []
+    for unit in (encoder.stem, encoder.blocks[0]):
+        unit.register_forward_hook(lambda _, inputs, output: layouts.append(output.stride(1)))
+    with mock.patch("torch.compiler.is_compiling", return_value=True):
+        for size, groups in [(28, 0), (105, 0), (28, 2)]:
+            encoder.image_size = size
+            encode(encoder, torch.rand(4, size, size), groups)
+    assert layouts == [1] * 6
 
 
-@needs_cuda
-def test_on_cuda_the_probes_give_the_cpu_s_values(model):
-    pairs = mechicl.sample_pairs(model, "swap-images", 4)
-    expected = [result.values for result in every_probe(model, pairs)]
-    found = [result.values for result in every_probe(model.cuda(), pairs)]
-    assert all(values.is_cuda for values in found)
-    assert_close(found, expected, atol=2e-3, rtol=2e-3, check_device=False, equal_nan=True)
+def test_recurrent_cells_stay_out_of_cuda_s_autocast():
+    model, seen = Recurrent(SMOKE.override({"architecture": "lstm"}), 10, stream(0)), []
+    model.cells.register_forward_pre_hook(lambda *_: seen.append(torch.is_autocast_enabled("cuda")))
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        model.states(torch.zeros(1, 17, 64))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert seen == [False]
 
 
-@needs_cuda
-def test_on_cuda_a_run_moves_between_devices(tmp_path):
-    run = start(SMOKE, tmp_path / "run", Options(device="cuda")).path
-    on_cpu, on_cuda = mechicl.load(resume(run, Options(device="cpu")).path), mechicl.load(run, device="cuda")
-    tokens = mechicl.sample_episodes(on_cuda, "icl", 8).tokens
-    assert_close(on_cuda(tokens).cpu(), on_cpu(tokens), atol=1e-3, rtol=0)
+def test_the_probes_check_themselves_without_tf32_and_put_it_back(model, unrelated, monkeypatch):
+    seen = []
+
+    def spy(*args):
+        seen.append(torch.get_float32_matmul_precision())
+        return last_logits(*args)
+
+    monkeypatch.setattr("probes.engine.last_logits", spy)
+    torch.set_float32_matmul_precision("high")
+    try:
+        probes.patch_activations(model, *unrelated, "z", method="fast")
+        assert seen == ["highest"] and torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_zipf_s_law_holds_where_randint_has_32_bits(monkeypatch):
+    sampler, randint = trainer("frozen", "cpu").sampler, torch.randint
+    rng = stream(0)
+
+    def narrow(*args, generator, **kwargs):
+        drawn = randint(*args, generator=generator, **kwargs)
+        return drawn % 2**31 if generator is rng else drawn
+
+    monkeypatch.setattr(torch, "randint", narrow)
+    monkeypatch.setattr("mechicl.seeds._NARROW_DEVICES", ("cpu",))
+    commonest = (sampler.mixture(2000, rng, 0.0).classes == 63).float().mean()
+    assert commonest.item() == pytest.approx(1 / sum(1 / rank for rank in range(1, 65)), abs=0.01)

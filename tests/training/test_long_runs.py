@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import pickle
+import shlex
 import shutil
 import signal
 import subprocess
@@ -19,7 +20,7 @@ from mechicl.config import PRESETS
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.storage import read_tensors
 from mechicl.training.options import Options
-from mechicl.training.run import resume, start
+from mechicl.training.run import Paused, resume, start
 from mechicl.training.step import Step
 
 SMOKE = PRESETS["smoke"]
@@ -101,6 +102,35 @@ def test_real_signals_and_a_second_writer(tmp_path, command):
     assert command("train", *flags, *arguments, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode == 0
     assert_close(outcome(folder.path), outcome(tmp_path / "alone"), **EXACT)
     assert [row["step"] for row in folder.read_metrics()] == list(range(20, 601, 20))
+
+
+def test_a_run_that_pauses_at_every_step_ends_as_one_left_alone(call, tmp_path):
+    flags = ["--preset", "smoke", "--steps", 4, "--eval-every", 2, "--device", "cpu"]
+    call("train", *flags, "--out", "alone")
+    status, out, _ = call("train", *flags, "--out", "my run", "--max-minutes", "1e-9")
+    assert status == 0 and out.startswith("Paused my run at step 1,")
+    following, steps = out.splitlines()[-1], []
+    while "--resume" in following:
+        status, out, _ = call("train", *shlex.split(following)[3:], "--json")
+        said = json.loads(out)
+        following = said["next"]
+        steps.append((status, said["step"], said["finished"]))
+    assert steps == [(0, 2, False), (0, 3, False), (0, 4, True)]
+    assert_close(outcome(tmp_path / "my run"), outcome(tmp_path / "alone"), **EXACT)
+
+
+def test_a_time_limit_counts_minutes_from_the_start(tmp_path, monkeypatch):
+    clock, step = [1000.0], Step.__call__
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(Step, "__call__", lambda *args: (step(*args), clock.append(clock.pop() + 25)))
+    with pytest.raises(Paused, match=r"at step 5$"):
+        start(SMOKE, tmp_path / "run", Options(device="cpu", max_minutes=2))
+
+
+@pytest.mark.parametrize("minutes", ["0", "-1", "nan", "inf"])
+def test_a_time_limit_must_be_a_time(call, minutes):
+    status, _, err = call("train", f"--max-minutes={minutes}")
+    assert status == 2 and f"--max-minutes {minutes} is out of range" in err
 
 
 def test_a_full_disk_keeps_the_last_good_state(tmp_path, monkeypatch, smoke_run):

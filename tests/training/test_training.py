@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import mechicl
+from benchmarks.plain import PlainModel
 from mechicl import MechiclError
 from mechicl.config import PRESETS, Config
 from mechicl.runs.folder import RunFolder
@@ -46,6 +47,23 @@ def test_the_paper_preset_trains_its_encoder_and_opens_without_its_data(tmp_path
     batch = mechicl.sample_episodes(model, "icl", 2)
     assert model.pixels(batch.tokens).shape == (2, 9, 105, 105)
     assert_close(model(batch.tokens), model.forward_images(model.pixels(batch.tokens), batch.labels), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("size", "moved"), [(0, [0, 1, 2, 3, 4]), (2, [2, 3]), (3, [3, 4]), (8, [0, 1, 2, 3, 4])])
+def test_an_episode_shares_batch_norm_with_its_group_alone(size, moved):
+    config = SMOKE.override({"joint": True, "encoder_steps": 0, "classes": 4, "norm_episodes": size})
+    network, images = Trainer(config, Ingredients(config).prepare(CPU), CPU).network, torch.rand(5, 9, 28, 28)
+    change = network.vectors(images) - network.vectors(images.index_fill(0, torch.tensor(3), 1))
+    assert (change.abs().amax(dim=(1, 2)) > 1e-2).nonzero().flatten().tolist() == moved
+
+
+def test_the_benchmark_s_baseline_is_the_same_model():
+    config = PRESETS["paper-28"].override({"data": "glyphs", "classes": 6, "layers": 2, "precision": "fp32"})
+    trainer = Trainer(config, Ingredients(config).prepare(CPU), CPU)
+    batch = trainer.draw(0)[:4]
+    images = trainer.network.fetch(batch.tokens, torch.Generator())
+    plain = PlainModel(trainer.network)(images, batch.labels)[:, -1]
+    assert_close(plain, trainer.network(images, batch.labels), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("exemplars", "noise", "spread"), [(1, 0.0, 0.0), (1, 0.5, 0.5)])
