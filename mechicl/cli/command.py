@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from mechicl.cli.allocator import keep_freed_memory
 from mechicl.config import MAX_SEED, check_range
 from mechicl.errors import MechiclError
+from mechicl.shipped import shipped_names
 
 DEFAULT_CHECKPOINT = "omniglot-zipf"
 _MAX_EPISODES = 100_000
@@ -31,7 +32,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--checkpoint",
             default=DEFAULT_CHECKPOINT,
-            help="omniglot-zipf, omniglot-zipf-2l, omniglot-uniform or a run folder (default: %(default)s)",
+            help=f"{', '.join(shipped_names())} or a run folder (default: %(default)s)",
         )
         self.add_argument("--step", type=int, help="open the run's snapshot of this step")
 

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from jaxtyping import Float
 from torch import Generator, Tensor, nn
 
@@ -50,12 +49,12 @@ class ConvNorm(nn.Module):
         return self._norm_each(x, groups) if groups and self.training else self.norm(x)
 
     def _norm_each(self, x: Float[Tensor, "n channel size size"], groups: int) -> Float[Tensor, "n channel size size"]:
-        pixels = rearrange(x, "(group n) channel h w -> group (n h w) channel", group=groups).to(self.weight.dtype)
-        variance, mean = torch.var_mean(pixels, dim=1, correction=0)
-        self.track(mean, variance)
-        scale = self.norm.weight * (variance + self.norm.eps).rsqrt()
-        pixels = ((pixels - mean[:, None]) * scale[:, None] + self.norm.bias).to(x.dtype)
-        return rearrange(pixels, "group (n h w) channel -> (group n) channel h w", h=x.shape[2], w=x.shape[3])
+        last = x.movedim(1, -1)
+        pixels = last.reshape(groups, -1, x.shape[1]).to(self.weight.dtype)
+        variance, mean = torch.var_mean(pixels, dim=1, correction=0, keepdim=True)
+        self.track(mean.squeeze(1), variance.squeeze(1))
+        normal = (pixels - mean) * (self.norm.weight * (variance + self.norm.eps).rsqrt()) + self.norm.bias
+        return normal.to(x.dtype).reshape(last.shape).movedim(-1, 1)
 
     @torch.no_grad()
     def track(self, mean: Float[Tensor, "group channel"], variance: Float[Tensor, "group channel"]) -> None:

@@ -19,7 +19,9 @@ def bare(tmp_path):
     """An environment in which no Python process can import what the host lacks."""
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({LACKED}))\n")
-    return {name: value for name, value in os.environ.items() if name != "MECHICL_CACHE"} | {"PYTHONPATH": str(site)}
+    kept = {name: value for name, value in os.environ.items() if name != "MECHICL_CACHE"}
+    # The blocked packages' pytest plugins are still installed.
+    return kept | {"PYTHONPATH": str(site), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def test_training_pauses_resumes_and_draws_its_figure(command, bare, tmp_path):
