@@ -1,4 +1,7 @@
-"""Turn run folders that share an encoder into the shipped checkpoints, each under its folder's name, with a card."""
+"""Turn run folders into shipped checkpoints, each under its folder's name, with a card.
+
+Runs with a frozen encoder must share it, and get one table of embeddings. A jointly trained run gets its own.
+"""
 
 import argparse
 from dataclasses import asdict, replace
@@ -8,12 +11,14 @@ import torch
 
 from mechicl import load
 from mechicl.analysis.accuracy import measure_accuracy
-from mechicl.config import Config, flag_of
+from mechicl.config import PRESETS, Config, flag_of
 from mechicl.data.pixels import first_ids
 from mechicl.evaluate import COLUMNS, table_row
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.shipped import SHIPPED
+from mechicl.training.logs import save_curves
+from mechicl.training.pretrain import embed_all
 
 IMAGES = "omniglot-images.safetensors"
 _FEW, _WHOLE_CLASSES = 8, 100
@@ -21,14 +26,14 @@ _EPISODES, _SEED = 2000, 0
 
 _CARD = """# {name}
 
-A {layers}-layer Transformer behind a frozen ResNet, trained on Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015) with
-{classes:,} classes, Zipf exponent {alpha:g} and `p_bursty` {p_bursty:g}. All 184 spare classes are held out.
+A {layers}-layer Transformer behind a {encoder_kind} ResNet, trained on Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015) with
+{classes:,} classes, Zipf exponent {alpha:g} and `p_bursty` {p_bursty:g}. All {heldout} spare classes are held out.
 It is one run, of seed {seed}.
 
 ```
 {command}
 ```
-
+{curve}
 ## Accuracy
 
 From `python -m mechicl.evaluate --checkpoint {name}`: {episodes:,} episodes a row, seed {episode_seed},
@@ -38,62 +43,117 @@ with 95% intervals that resample characters and label pairs. Ranks are the label
 
 ## How it differs from the paper
 
-- Images are 28 × 28 with ink as 1, where the paper's are 105 × 105 with white as 1.
+{departures}
+
+The {table_kind} table holds all 20 images of each held-out class and of the {whole} commonest classes, and the first {few} of
+the others. Training used all 20.
+"""
+
+_QUICK_DEPARTURES = """- Images are 28 × 28 with ink as 1, where the paper's are 105 × 105 with white as 1.
 - The ResNet is pre-trained by a contrastive loss and frozen, not trained jointly.
   It uses {encoder_channels} of its 64 output channels.
 - Label embeddings start with std 0.3, and the output weights as a copy of them. MLP outputs, and attention outputs
   past the second layer, start at a tenth of their usual scale.
-- Adam runs for {steps:,} steps at {learning_rate:g} with linear decay over the last quarter, not for 500,000 at 3e-4.
+- Adam runs for {steps:,} steps at {learning_rate:g} with linear decay over the last quarter, not for 500,000 at 3e-4."""  # noqa: E501
 
-The shared table holds all 20 images of each held-out class and of the {whole} commonest classes, and the first {few} of
-the others. Training used all 20.
-"""
+# For each setting in which a run may leave the paper preset: what to say if it does.
+_DEPARTURES = {
+    "image_size": "Images are {image_size} × {image_size}, where the paper's are 105 × 105.",
+    "learning_rate": "The rate peaks at {learning_rate:g}, not at 0.0003.",
+    "layers": "It has {layers} layers, not 12.",
+    "p_repeat": "In a share of {p_repeat:g} of the bursty episodes, the query is an exact repeat of its matches.",
+    "encoder_steps": "Before the joint training, the ResNet is pre-trained for {encoder_steps:,} steps by a contrastive loss, "
+    "and its outputs are\n  centred and scaled.",
+    "encoder_channels": "The ResNet uses {encoder_channels} of its 64 output channels. The others are held at zero.",
+    "norm_episodes": "Batch norm has `--norm-episodes {norm_episodes}` (0 is the whole batch), where the paper's sees 2.",
+    "steps": "It trains for {steps:,} steps, not for 500,000.",
+}
+_RECORDING = ("eval_every", "eval_episodes", "snapshots", "seed")
 
 
 def trimmed(images: StoredImages, config: Config) -> StoredImages:
     """Enough images a class for every kind of episode, in a table small enough to ship."""
-    assert images.embeddings is not None
     classes = torch.arange(len(images.counts))
     counts = torch.where(classes >= config.classes - _WHOLE_CLASSES, images.counts, images.counts.clamp(max=_FEW))
+    if images.embeddings is None:
+        return replace(images, counts=counts)
     owner = classes.repeat_interleave(images.counts)
     kept = torch.arange(len(owner)) - first_ids(images.counts)[owner] < counts[owner]
     return replace(images, counts=counts, embeddings=images.embeddings[kept])
 
 
+def changes(config: Config, preset: str) -> dict[str, object]:
+    return {key: value for key, value in asdict(config).items() if value != getattr(PRESETS[preset], key)}
+
+
+def departures(config: Config) -> str:
+    if not config.joint:
+        return _QUICK_DEPARTURES.format(**asdict(config))
+    changed = changes(config, "paper")
+    if unknown := changed.keys() - {*_DEPARTURES, *_RECORDING}:
+        raise SystemExit(f"The card must name every departure from the paper: add {min(unknown)} to _DEPARTURES.")
+    lines = [f"- {text.format(**asdict(config))}" for key, text in _DEPARTURES.items() if key in changed]
+    rest = "All else is [the paper's protocol](../../docs/protocol.md), with its initial weights, its independent output"
+    return "\n".join([*lines, "", rest, "weights and the shape of its schedule."])
+
+
 def card(name: str, config: Config) -> str:
-    changed = {key: value for key, value in asdict(config).items() if value != getattr(Config, key)}
+    model, changed = load(name), changes(config, "paper-28" if config.joint else "quick")
     if config.encoder:
         changed.pop("encoder_steps", None)
     flags = " ".join(f"{flag_of(key)} {value}" for key, value in changed.items())
-    rows = [COLUMNS, ["---"] * len(COLUMNS), *map(table_row, measure_accuracy(load(name), _EPISODES, _SEED))]
+    rows = [COLUMNS, ["---"] * len(COLUMNS), *map(table_row, measure_accuracy(model, _EPISODES, _SEED))]
+    curve = f"\n![Loss and accuracies over training, on {config.eval_episodes} episodes a point](learning-curve.png)\n"
     return _CARD.format(
         name=name,
-        command=f"python -m mechicl.train {flags} --out runs/{name}",
+        encoder_kind="jointly trained" if config.joint else "frozen",
+        heldout=len(model.sampler.layout.heldout),
+        command=f"python -m mechicl.train {'--preset paper-28 ' if config.joint else ''}{flags} --out runs/{name}",
+        curve=curve if config.joint else "",
         table="\n".join(f"| {' | '.join(row)} |" for row in rows),
         episodes=_EPISODES,
         episode_seed=_SEED,
+        departures=departures(config),
+        table_kind="embedding" if config.joint else "shared",
         whole=_WHOLE_CLASSES,
         few=_FEW,
         **asdict(config),
     )
 
 
+def ship(run: RunFolder, name: str, step: int | None) -> None:
+    config, shipped = run.read_config(), RunFolder(SHIPPED / name)
+    config = replace(config, data="omniglot", encoder=Path(config.encoder).name)
+    if step is not None:
+        if config.schedule != "inverse-sqrt":
+            raise SystemExit(f"The schedule of {run.path} depends on its length, so a snapshot is no run of its own.")
+        config = replace(config, steps=step, snapshots=PRESETS["paper"].snapshots)
+    encoder = load(run.path, step=step).encoder
+    shipped.path.mkdir(exist_ok=True)
+    shipped.write_config(config, "images.safetensors" if config.joint else f"../{IMAGES}")
+    shipped.model_file.write_bytes((run.model_file if step is None else run.snapshot_file(step)).read_bytes())
+    shipped.write_metrics(rows := [row for row in run.read_metrics() if row["step"] <= config.steps])
+    if config.joint:
+        images = trimmed(StoredImages.load(run.images_file), config)
+        assert (bank := images.bank(config)) is not None
+        replace(images, embeddings=embed_all(encoder, bank, config), characters=None).save(shipped.images_file)
+        save_curves(rows, shipped.plot_file)
+    (shipped.path / "README.md").write_text(card(name, config), encoding="utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path)
-    runs = [RunFolder.find(path) for path in parser.parse_args().runs]
-    shared = StoredImages.load(runs[0].images_file)
+    parser.add_argument("--step", type=int, help="ship this snapshot, as if the run had ended there")
+    args = parser.parse_args()
+    runs = [RunFolder.find(path) for path in args.runs]
+    if frozen := [run for run in runs if not run.read_config().joint]:
+        shared = StoredImages.load(frozen[0].images_file)
+        for run in frozen:
+            torch.testing.assert_close(StoredImages.load(run.images_file).embeddings, shared.embeddings, atol=0, rtol=0)
+        trimmed(shared, frozen[0].read_config()).save(SHIPPED / IMAGES)
     for run in runs:
-        torch.testing.assert_close(StoredImages.load(run.images_file).embeddings, shared.embeddings, atol=0, rtol=0)
-    trimmed(shared, runs[0].read_config()).save(SHIPPED / IMAGES)
-    for run in runs:
-        config, shipped = run.read_config(), RunFolder(SHIPPED / run.path.name)
-        config = replace(config, data="omniglot", encoder=Path(config.encoder).name)
-        shipped.path.mkdir(exist_ok=True)
-        shipped.write_config(config, images=f"../{IMAGES}")
-        shipped.model_file.write_bytes(run.model_file.read_bytes())
-        shipped.metrics_file.write_bytes(run.metrics_file.read_bytes())
-        (shipped.path / "README.md").write_text(card(run.path.name, config), encoding="utf-8")
+        ship(run, run.path.name, args.step)
 
 
 if __name__ == "__main__":
