@@ -26,9 +26,9 @@ _EPISODES, _SEED = 2000, 0
 
 _CARD = """# {name}
 
-A {layers}-layer Transformer behind a {encoder_kind} ResNet, trained on Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015) with
-{classes:,} classes, Zipf exponent {alpha:g} and `p_bursty` {p_bursty:g}. All {heldout} spare classes are held out.
-It is one run, of seed {seed}.
+A {layers}-layer Transformer behind a {encoder_kind} ResNet, trained on Omniglot (Lake, Salakhutdinov and
+Tenenbaum, 2015) with {classes:,} classes, Zipf exponent {alpha:g} and `p_bursty` {p_bursty:g}.
+All {heldout} spare classes are held out. It is one run, of seed {seed}.
 
 ```
 {command}
@@ -45,8 +45,8 @@ with 95% intervals that resample characters and label pairs. Ranks are the label
 
 {departures}
 
-The {table_kind} table holds all 20 images of each held-out class and of the {whole} commonest classes, and the first {few} of
-the others. Training used all 20.
+The {table_kind} table holds all 20 images of each held-out class and of the {whole} commonest classes, and the
+first {few} of the others. Training used all 20.
 """
 
 _QUICK_DEPARTURES = """- Images are 28 × 28 with ink as 1, where the paper's are 105 × 105 with white as 1.
@@ -62,10 +62,10 @@ _DEPARTURES = {
     "learning_rate": "The rate peaks at {learning_rate:g}, not at 0.0003.",
     "layers": "It has {layers} layers, not 12.",
     "p_repeat": "In a share of {p_repeat:g} of the bursty episodes, the query is an exact repeat of its matches.",
-    "encoder_steps": "Before the joint training, the ResNet is pre-trained for {encoder_steps:,} steps by a contrastive loss, "
-    "and its outputs are\n  centred and scaled.",
+    "encoder_steps": "Before the joint training, the ResNet is pre-trained for {encoder_steps:,} steps by a "
+    "contrastive loss, and its outputs are\n  centred and scaled.",
     "encoder_channels": "The ResNet uses {encoder_channels} of its 64 output channels. The others are held at zero.",
-    "norm_episodes": "Batch norm has `--norm-episodes {norm_episodes}` (0 is the whole batch), where the paper's sees 2.",
+    "norm_episodes": "Batch norm has `--norm-episodes {norm_episodes}` (0 is the whole batch), not 2.",
     "steps": "It trains for {steps:,} steps, not for 500,000.",
 }
 _RECORDING = ("eval_every", "eval_episodes", "snapshots", "seed")
@@ -93,7 +93,9 @@ def departures(config: Config) -> str:
     if unknown := changed.keys() - {*_DEPARTURES, *_RECORDING}:
         raise SystemExit(f"The card must name every departure from the paper: add {min(unknown)} to _DEPARTURES.")
     lines = [f"- {text.format(**asdict(config))}" for key, text in _DEPARTURES.items() if key in changed]
-    rest = "All else is [the paper's protocol](../../docs/protocol.md), with its initial weights, its independent output"
+    rest = (
+        "All else is [the paper's protocol](../../docs/protocol.md), with its initial weights, its independent output"
+    )
     return "\n".join([*lines, "", rest, "weights and the shape of its schedule."])
 
 
@@ -135,7 +137,8 @@ def ship(run: RunFolder, name: str, step: int | None) -> None:
     shipped.write_metrics(rows := [row for row in run.read_metrics() if row["step"] <= config.steps])
     if config.joint:
         images = trimmed(StoredImages.load(run.images_file), config)
-        assert (bank := images.bank(config)) is not None
+        bank = images.bank(config)
+        assert bank is not None
         replace(images, embeddings=embed_all(encoder, bank, config), characters=None).save(shipped.images_file)
         save_curves(rows, shipped.plot_file)
     (shipped.path / "README.md").write_text(card(name, config), encoding="utf-8")
