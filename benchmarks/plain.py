@@ -6,7 +6,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechicl.episodes.batch import POSITIONS, interleave
-from mechicl.model.shape import D_MLP, D_MODEL, N_HEADS, Weights, sinusoids, under
+from mechicl.model.architecture import D_MLP, D_MODEL, N_HEADS, Weights, sinusoids, under
 from mechicl.training.network import Network
 
 

@@ -12,12 +12,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain import PlainModel
 from benchmarks.timing import machine, now, peak_gigabytes, race
-from mechicl.cli.allocator import keep_freed_memory
+from mechicl.allocator import keep_freed_memory
 from mechicl.config import PRESETS, Config
 from mechicl.devices import configure, has_bf16, resolve_device
 from mechicl.runs.images import StoredImages
 from mechicl.seeds import stream
-from mechicl.training.prepare import Ingredients
+from mechicl.training.inputs import RunInputs
 from mechicl.training.trainer import Trainer
 
 WORKS = {
@@ -54,7 +54,7 @@ def variants(config: Config, images: StoredImages, device: torch.device) -> dict
         return trainer.advance
 
     found: dict[str, Callable[[], Callable[[], None]]] = {"baseline": partial(baseline, config, images, device)}
-    for precision in ["fp32"] + ["bf16"] * has_bf16(device):
+    for precision in ("fp32", "bf16") if has_bf16(device) else ("fp32",):
         found[precision] = partial(ours, precision, False)
     if device.type == "cuda":
         found[f"{precision} --compile"] = partial(ours, precision, True)
@@ -93,7 +93,7 @@ def alone(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def steps(work: str, config: Config, device: torch.device, rounds: int) -> None:
-    images = Ingredients(config).prepare(device)
+    images = RunInputs(config).prepare(device)
     made = {name: make() for name, make in variants(config, images, device).items()}
     calls = 20 if device.type != "cpu" or not config.joint else 5 if config.image_size < 64 else 1
     race(dict(made), device, rounds=1, calls=min(calls, _WARM_UP))
@@ -114,10 +114,10 @@ def time_to_icl(config: Config, device: torch.device) -> str:
     keep_freed_memory()
     configure(device)
     began = now(device)
-    trainer = Trainer(config, Ingredients(config).prepare(device), device)
+    trainer = Trainer(config, RunInputs(config).prepare(device), device)
     while trainer.step < config.steps:
         trainer.advance()
-        if trainer.step % config.eval_every == 0 and trainer.record(0)["icl_two_choice"] >= 0.8:
+        if trainer.step % config.eval_every == 0 and trainer.record()["icl_two_choice"] >= 0.8:
             return f"step {trainer.step}, after {now(device) - began:.0f} s, peak {peak_gigabytes(device):.2f} GB"
     return f"not reached in {config.steps} steps"
 

@@ -1,33 +1,5 @@
-"""Write one self-contained HTML page: a checkpoint's accuracies, circuit and selection failure."""
-
-from pathlib import Path
-
-from mechicl.cli import analysis
-from mechicl.cli.command import Parser, print_json, run
-from mechicl.errors import MechiclError
-
-
-def main(argv: list[str]) -> None:
-    parser = Parser("report", __doc__)
-    parser.add_analysis_flags(episodes=512)
-    parser.add_argument("--data", help="the checkpoint's data, to show the episodes as pictures")
-    parser.add_argument("--out", type=Path, default="report.html", metavar="FILE", help="default: report.html")
-    args = parser.parse_args(argv)
-    out = args.out.expanduser()
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise MechiclError(f"--out {args.out} is not a page's file: give a name that ends in .html.")
-
-    from mechicl.page.render import render
-    from mechicl.runs.storage import write_bytes
-
-    model = analysis.open_model(args)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(out, render(model, args.episodes, args.seed).encode(errors="replace"))
-    if args.json:
-        print_json(analysis.provenance(args) | {"report": str(out), "bytes": out.stat().st_size})
-    else:
-        print(f"Saved the report as {out}. Open it in a browser; it needs no network.")
-
+from mechicl.cli.command import run
+from mechicl.cli.report import main
 
 if __name__ == "__main__":
     run(main)

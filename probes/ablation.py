@@ -59,7 +59,7 @@ def ablation_curve(
 
     A random group has as many heads, MLPs and neurons as the ranked one, drawn from the whole model. Its curve is the
     mean of ``random_groups`` draws, whose interval is over episodes for those draws. The axes are group and size, and
-    the other arguments are those of :func:`ablate`.
+    the other arguments are those of `ablate`.
     """
     ablation = _Ablation(model, tokens, answers, mode, reference_tokens, positions, metric, batch_size)
     check_count("random_groups", random_groups)

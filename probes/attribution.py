@@ -48,7 +48,7 @@ def attribute_logits(
 def logit_parts(
     model: Model, tokens: Int[Tensor, "n position"], answers: Int[Tensor, "n answer"], by: str = "head"
 ) -> tuple[list[str], Float[Tensor, "component *position n"], Float[Tensor, " n"]]:
-    """For one batch: the components' names, each one's part in each episode, and the real logits that they sum to."""
+    """`attribute_logits` for each episode of one batch: the components' names, their parts, and the real logits."""
     layers, norm = range(model.cfg.n_layers), Norm.of(model)
     sites = [site for site in _NEEDS[by] if has_mlps(model) or SITES[site].unit == "head"]
     ends = SITES["resid_pre"].hook_name(0), SITES["resid_post"].hook_name(layers[-1])

@@ -59,7 +59,7 @@ def checked_answers(model: Model, answers: Any, episodes: int, pair: bool = True
     """``[episodes, 2]``: the right output and the wrong one. Without ``pair``, the right one alone will do."""
     if not pair and _is_integer(answers) and answers.ndim == 1:
         answers = answers[:, None]
-    if not _is_integer(answers) or answers.shape not in ((episodes, 2), (episodes, 1 + pair)):
+    if not _is_integer(answers) or answers.shape not in ((episodes, 2), (episodes, 2 if pair else 1)):
         raise ProbeError(
             f"Answers must be integers of shape [{episodes}, 2], the right output and the wrong one, "
             f"not {_describe(answers)}."
@@ -86,8 +86,6 @@ def _is_integer(value: object) -> bool:
 
 
 def _describe(value: object) -> str:
-    return (
-        f"{value.dtype} {list(value.shape)}"
-        if isinstance(value, Tensor)
-        else f"an object of type {type(value).__name__}"
-    )
+    if isinstance(value, Tensor):
+        return f"{value.dtype} {list(value.shape)}"
+    return f"an object of type {type(value).__name__}"

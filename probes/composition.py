@@ -33,12 +33,8 @@ def copying_scores(model: Model, tokens: Int[Tensor, " token"] | None = None) ->
         raise ProbeError("This model's inputs and outputs differ in number: give the tokens that are both.")
     if tokens is not None:
         shared = min(outputs, len(W_E))
-        if (
-            tokens.ndim != 1
-            or tokens.is_floating_point()
-            or not len(tokens)
-            or not holds((tokens >= 0) & (tokens < shared))
-        ):
+        flat = tokens.ndim == 1 and len(tokens) and not tokens.is_floating_point()
+        if not (flat and holds((tokens >= 0) & (tokens < shared))):
             raise ProbeError(f"The tokens must be a flat tensor of integers from 0 to {shared - 1}.")
         W_E, W_U, b_U = W_E[tokens], W_U[:, tokens], b_U[tokens]
     W_U, _ = Norm.of(model).fold(getattr(model, "ln_final", None), W_U, b_U)

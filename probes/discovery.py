@@ -9,7 +9,8 @@ from jaxtyping import Int
 from torch import Generator, Tensor
 
 from probes.checks import Model, ProbeError, check_count
-from probes.edges import EdgePatcher, attribute_edges
+from probes.edges import attribute_edges
+from probes.fast.edge_patcher import EdgePatcher
 from probes.graph import Edges, Graph
 from probes.result import Result
 
@@ -50,9 +51,9 @@ def find_circuit(
 ) -> Circuit:
     """The smallest circuit found whose faithfulness has a 95% interval above ``keep`` on these episodes.
 
-    It starts from more than enough of the strongest edges by :func:`attribute_edges`. Then, up to ``trials`` times,
+    It starts from more than enough of the strongest edges by `attribute_edges`. Then, up to ``trials`` times,
     it drops those that the circuit relies on least, and keeps the change if real patching allows. Edges that work
-    against the answer go first. Measure the result on other episodes, with :func:`evaluate_circuit`.
+    against the answer go first. Measure the result on other episodes, with `evaluate_circuit`.
     """
     if not 0 < keep < 1:
         raise ProbeError(f"keep={keep} is out of range: give a share between 0 and 1.")

@@ -1,26 +1,27 @@
 """Attribution to the inputs, by captum's integrated gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from probes.checks import Model, check_count, checked_tokens
+from probes.checks import Model, check_count, check_model, checked_tokens
 from probes.metrics import Metric
 from probes.moments import Mean
 from probes.result import Result
 from probes.running import batches, last_logits, progress, record
 
 
-def integrate(
+def _integrate(
     output: Callable[[Tensor], Float[Tensor, " n"]],
     inputs: Float[Tensor, "n *feature"],
     baselines: Float[Tensor, "n *feature"],
     steps: int,
 ) -> tuple[Float[Tensor, "n *feature"], Float[Tensor, " n"]]:
     """Integrated gradients of any function of a batch, and for each row how far their sum misses the true change."""
-    from captum.attr import IntegratedGradients
+    from captum.attr import IntegratedGradients  # It takes a second, and few commands need it.
 
     check_count("steps", steps, least=2)
     with torch.enable_grad():
@@ -60,16 +61,47 @@ def attribute_tokens(
                 return metric[rows](last_logits(model, tokens[rows], [("hook_embed", lambda _: vectors)]))
 
             ends = embed(tokens[rows])
-            values, error = integrate(
+            values, error = _integrate(
                 output, ends, torch.zeros_like(ends) if starts is None else embed(starts[rows]), steps
             )
             mean.add(values.sum(dim=2).T)
             errors.append(error)
             advance(1)
     error = torch.cat(errors)
-    baselines = {"total": mean.value.sum() - error.mean()} | convergence(error)
+    baselines = {"total": mean.value.sum() - error.mean()} | _convergence(error)
     return mean.result("logit difference", {"position": list(range(tokens.shape[1]))}, **baselines)
 
 
-def convergence(errors: Float[Tensor, " n"]) -> dict[str, Float[Tensor, ""]]:
+def attribute_inputs(
+    model: Model,
+    logits_of: Callable[[Tensor, slice], Tensor],
+    inputs: Float[Tensor, "episode *feature"],
+    baselines: Float[Tensor, "episode *feature"],
+    answers: Int[Tensor, "episode 2"],
+    axes: Sequence[str],
+    *,
+    steps: int = 32,
+    batch_size: int = 8,
+) -> Result:
+    """Integrated gradients of the logit difference to inputs that are not tokens, such as pixels, for each episode.
+
+    ``logits_of(x, rows)`` gives the last position's logits for the episodes ``rows``, with ``x`` as their inputs.
+    ``axes`` names the dimensions of ``inputs``. The result's baselines are those of `attribute_tokens`.
+    """
+    check_model(model)
+    metric = Metric.checked("logit_diff", model, answers, len(inputs))
+    check_count("batch_size", batch_size)
+
+    def output(rows: slice, x: Tensor) -> Tensor:
+        return metric[rows](logits_of(x, rows))
+
+    parts = [slice(start, start + batch_size) for start in range(0, len(inputs), batch_size)]
+    found = [_integrate(partial(output, rows), inputs[rows], baselines[rows], steps) for rows in parts]
+    values, errors = (torch.cat(part) for part in zip(*found, strict=True))
+    labels = {name: list(range(size)) for name, size in zip(axes, values.shape, strict=True)}
+    total = values.sum() / len(values) - errors.mean()
+    return Result.exact("logit difference", labels, values, len(values), total=total, **_convergence(errors))
+
+
+def _convergence(errors: Float[Tensor, " n"]) -> dict[str, Float[Tensor, ""]]:
     return {"mean convergence error": errors.abs().mean(), "largest convergence error": errors.abs().amax()}

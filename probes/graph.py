@@ -17,6 +17,8 @@ Edges = Bool[Tensor, "source destination group"]
 
 
 class Edge(NamedTuple):
+    """The direct path from a component's output to a later input, as in ``Edge("L0H1", "L1H6.k", "label")``."""
+
     source: str
     destination: str
     position: Any

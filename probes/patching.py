@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes.checks import Model, ProbeError, check_choice, checked_indices, checked_tokens, holds
-from probes.engine import Engine
+from probes.fast.engine import Engine
+from probes.fast.patched_runs import patch_cells
 from probes.metrics import Metric
 from probes.moments import Patched
 from probes.result import Axes, Result
-from probes.resume import resume_cells
 from probes.running import batches, last_logits, progress, record
 from probes.sites import SITES, Cell, has_mlps
 from probes.weights import Unsupported
@@ -60,7 +60,9 @@ def patch_activations(
     gathered, parts = Patched(normalize, denoise), batches(clean, batch_size)
     with progress(f"Patching {site}", len(cells) * len(parts)) as advance:
         for rows in parts:
-            values, base, source = sweep(clean[rows], corrupt[rows], denoise, site, cells, measure[rows], advance)
+            values, base, source = sweep(
+                _Batch(clean[rows], corrupt[rows], measure[rows], denoise), site, cells, advance
+            )
             gathered.add(values.view(*map(len, axes.values()), -1), base, source)
     return gathered.result(measure.quantity, axes)
 
@@ -94,35 +96,25 @@ _Sweep = tuple[Float[Tensor, "cell episode"], Float[Tensor, " episode"], Float[T
 """The metric for each cell, for the run patched into, and for the run patched from."""
 
 
-def _from_weights(
-    engine: Engine,
-    clean: Tensor,
-    corrupt: Tensor,
-    denoise: bool,
-    site: str,
-    cells: list[Cell],
-    metric: Metric,
-    advance: Callable[[int], Any],
-) -> _Sweep:
+class _Batch(NamedTuple):
+    clean: Tensor
+    corrupt: Tensor
+    metric: Metric
+    denoise: bool
+
+
+def _from_weights(engine: Engine, batch: _Batch, site: str, cells: list[Cell], advance: Callable[[int], Any]) -> _Sweep:
+    clean, corrupt, metric, denoise = batch
     keep = ("q", "pattern", "z") if site in ("q", "k", "v", "pattern") else (site,)
     clean_run, corrupt_run = engine.trace(clean, keep), engine.trace(corrupt, keep)
     metric = engine.against(metric, clean_run)
     base, source = (corrupt_run, clean_run) if denoise else (clean_run, corrupt_run)
-    values = resume_cells(engine, base, source, site, cells, metric, advance)
+    values = patch_cells(engine, base, source, site, cells, metric, advance)
     return values, engine.outcome(metric, base), engine.outcome(metric, source)
 
 
-def _through_hooks(
-    model: Model,
-    clean: Tensor,
-    corrupt: Tensor,
-    denoise: bool,
-    site: str,
-    cells: list[Cell],
-    metric: Metric,
-    advance: Callable[[int], Any],
-) -> _Sweep:
-    place = SITES[site]
+def _through_hooks(model: Model, batch: _Batch, site: str, cells: list[Cell], advance: Callable[[int], Any]) -> _Sweep:
+    (clean, corrupt, metric, denoise), place = batch, SITES[site]
     base, source = (corrupt, clean) if denoise else (clean, corrupt)
     source_logits, cache = record(model, source, {place.hook_name(cell.layer) for cell in cells})
     base_logits = last_logits(model, base)

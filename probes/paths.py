@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from itertools import product
 
 import torch
@@ -9,7 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes.checks import Model, ProbeError, check_choice, checked_tokens
-from probes.engine import Engine, Stream, Trace
+from probes.fast.edge_patcher import mlp_output
+from probes.fast.engine import Engine, Stream, Trace
 from probes.metrics import Metric
 from probes.moments import Patched
 from probes.patching import DIRECTIONS
@@ -36,7 +38,7 @@ def patch_paths(
 
     ``receivers`` is ``"logits"``, or heads such as ``"L1H3"`` with ``into`` one of ``q``, ``k`` and ``v``. Everything
     after the receivers is computed again. The axes are the sender's layer and component, and the other arguments are
-    those of :func:`patch_activations`.
+    those of `patch_activations`.
     """
     clean = checked_tokens(model, clean_tokens)
     corrupt = checked_tokens(model, corrupt_tokens, like=clean)
@@ -85,22 +87,19 @@ def _change(engine: Engine, base: Trace, source: Trace, layer: int, sender: int)
     old, new = base[layer], source[layer]
     if sender < engine.heads:
         return (new["z"] - old["z"])[:, :, sender] @ engine.attention[layer].W_O[sender]
-    return (new["resid_post"] - new["resid_mid"]) - (old["resid_post"] - old["resid_mid"])
+    return mlp_output(new) - mlp_output(old)
 
 
 def _deliver(
     engine: Engine, base: Trace, change: Stream, heads: dict[int, list[int]], part: int
 ) -> Float[Tensor, "episode d_model"]:
-    stream = base[min(heads)]["resid_pre"]
-    for layer in range(min(heads), engine.layers):
-        normed = engine.norm(stream)
-        qkv = [engine.project(layer, each, normed) for each in range(3)]
+    def receive(layer: int, stream: Stream, qkv: list[Tensor]) -> None:
         if layer in heads:
             changed = engine.project(layer, part, engine.norm(stream + change))
             for head in heads[layer]:
                 qkv[part][:, :, head] = changed[:, :, head]
-        q, k, v = qkv
-        if layer == engine.layers - 1:
-            q, stream = q[-1:], stream[-1:]
-        stream = engine.add_mlp(layer, engine.write(layer, engine.mix(engine.pattern(q, k), v), stream))
+
+    stream = base[min(heads)]["resid_pre"]
+    for layer in range(min(heads), engine.layers):
+        stream = engine.block(layer, stream, partial(receive, layer, stream), layer == engine.layers - 1)["resid_post"]
     return stream[-1]

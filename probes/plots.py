@@ -1,69 +1,86 @@
 """From a result to a figure. Figures are made without pyplot, so they need no display and no closing."""
 
-import os
-from dataclasses import replace
-from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+import pandas
 import seaborn
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from probes.checks import ProbeError
-from probes.result import Result
 
-SUFFIXES = (".png", ".svg", ".pdf")
 _ORDERED = ("size", "edges kept", "layers run")
 _MOST_BARS = 30
 _MOST_PANELS = 20
 _LEAST_SHARE = 0.1
 
 
-def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
-    path = Path(path)
-    if path.suffix.lower() not in SUFFIXES:
-        raise ProbeError(f"Cannot save a figure as {path.name}: end its name in {', '.join(SUFFIXES)}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110, metadata={"Date": None} if path.suffix == ".svg" else None)
+@runtime_checkable
+class Cells(Protocol):
+    """What is read of a ``Result``."""
+
+    @property
+    def quantity(self) -> str: ...
+    @property
+    def axes(self) -> dict[str, list[Any]]: ...
+    @property
+    def values(self) -> Tensor: ...
+    @property
+    def episodes(self) -> int: ...
+    @property
+    def baselines(self) -> dict[str, Tensor]: ...
+    def select(self, **labels: Any) -> "Cells": ...
+    def to_frame(self) -> pandas.DataFrame: ...
 
 
-def plot_result(result: Result) -> Figure:
+def plot_result(result: Cells) -> Figure:
     """Curves along an axis of sizes, bars for one axis, a heatmap for two, and a row of heatmaps for three."""
     names = list(result.axes)
     with seaborn.axes_style("ticks"):
         if len(names) > 2:
             return _panels(result)
+        size = 6.4, 4.4
         if len(names) == 2 and names[-1] not in _ORDERED:
             rows, columns = result.values.shape
-            figure = Figure(figsize=(min(12, 2.5 + 0.6 * columns), min(10, 1.6 + 0.36 * rows)), layout="constrained")
-            draw_heatmap(figure.subplots(), result)
-            return figure
-        figure = Figure(figsize=(6.4, 4.4), layout="constrained")
-        (draw_curves if names and names[-1] in _ORDERED else draw_bars)(figure.subplots(), result)
+            size = min(12, 2.5 + 0.6 * columns), min(10, 1.6 + 0.36 * rows)
+        figure = Figure(figsize=size, layout="constrained")
+        draw_result(figure.subplots(), result)
         return figure
 
 
-def _centre(result: Result) -> float:
+def draw_result(ax: Axes, result: Cells, limit: float | None = None) -> None:
+    names = list(result.axes)
+    if len(names) > 2:
+        raise ProbeError(f"One plot holds two axes at most: fix another first, as in result.select({names[0]}=...).")
+    if names and names[-1] in _ORDERED:
+        _draw_curves(ax, result)
+    elif len(names) == 2:
+        _draw_heatmap(ax, result, limit)
+    else:
+        _draw_bars(ax, result)
+
+
+def _centre(result: Cells) -> float:
     """The value that means no effect."""
     return float(result.baselines.get("unpatched", 0))
 
 
-def _limit(result: Result) -> float:
+def _limit(result: Cells) -> float:
     """Shares get a least range, so that a layer which does next to nothing looks so."""
     least = _LEAST_SHARE if result.quantity.startswith("share") else 1e-6
     return max(float((result.values - _centre(result)).nan_to_num(0).abs().max()), least)
 
 
-def _label(result: Result) -> str:
+def _label(result: Cells) -> str:
     return result.quantity + (f" ({result.episodes:,} episodes)" if result.episodes else "")
 
 
-def draw_heatmap(ax: Axes, result: Result, limit: float | None = None, colour_bar: bool = True) -> None:
-    import pandas
-
+def _draw_heatmap(ax: Axes, result: Cells, limit: float | None) -> None:
     (row_name, rows), (column_name, columns) = result.axes.items()
     frame = pandas.DataFrame(result.values.cpu().numpy(), index=rows, columns=columns)
-    limit = limit or _limit(result)
+    colour_bar, limit = limit is None, limit or _limit(result)
     largest = float(result.values.nan_to_num(0).abs().max())
     decimals = 3 if largest < 0.05 else 2 if largest < 10 else 1
     annotated = len(columns) <= 17 and len(rows) <= 24 and colour_bar
@@ -86,7 +103,7 @@ def draw_heatmap(ax: Axes, result: Result, limit: float | None = None, colour_ba
     ax.tick_params(axis="y", rotation=0)
 
 
-def _panels(result: Result) -> Figure:
+def _panels(result: Cells) -> Figure:
     name = min(result.axes, key=lambda name: len(result.axes[name]))
     labels = result.axes[name]
     if len(labels) > _MOST_PANELS:
@@ -95,32 +112,27 @@ def _panels(result: Result) -> Figure:
     figure = Figure(figsize=(4 * columns + 1, 3.8 * rows), layout="constrained")
     for index, label in enumerate(labels):
         ax = figure.add_subplot(rows, columns, index + 1)
-        draw_heatmap(ax, result.select(**{name: label}), _limit(result), colour_bar=False)
+        _draw_heatmap(ax, result.select(**{name: label}), _limit(result))
         ax.set_title(f"{name} {label}", size=10)
     figure.colorbar(ax.collections[0], ax=figure.axes, label=_label(result))
     return figure
 
 
-def draw_curves(ax: Axes, result: Result) -> None:
+def _draw_curves(ax: Axes, result: Cells) -> None:
     *groups, along = result.axes
-    x = result.axes[along]
-    curves = (
-        {label: result.select(**{groups[0]: label}) for label in result.axes[groups[0]]} if groups else {None: result}
-    )
-    for label, curve in curves.items():
-        seaborn.lineplot(x=x, y=curve.values.cpu().numpy(), marker="o", markersize=4, label=label, ax=ax)
-        ax.fill_between(
-            x, curve.low.tolist(), curve.high.tolist(), color=ax.lines[-1].get_color(), alpha=0.2, linewidth=0
-        )
+    frame = result.to_frame()
+    for label, curve in frame.groupby(groups[0], sort=False) if groups else [(None, frame)]:
+        x = curve[along].to_numpy()
+        seaborn.lineplot(x=x, y=curve["value"].to_numpy(), marker="o", markersize=4, label=label, ax=ax)
+        ax.fill_between(x, curve["low"], curve["high"], color=ax.lines[-1].get_color(), alpha=0.2, linewidth=0)
     ax.set(xlabel=along, ylabel=result.quantity, xscale="log" if along == "edges kept" else "linear")
     seaborn.despine(ax=ax)
 
 
-def draw_bars(ax: Axes, result: Result) -> None:
+def _draw_bars(ax: Axes, result: Cells) -> None:
     """Of many cells, only the largest."""
-    if not result.axes:
-        result = replace(result, axes={"": [""]})
-    [name], frame = result.axes, result.to_frame()
+    [name] = result.axes or [""]
+    frame = result.to_frame().assign(**{"": ""})
     shown = frame.loc[frame["value"].abs().nlargest(_MOST_BARS).index.sort_values()]
     seaborn.barplot(x=shown["value"].to_numpy(), y=shown[name].astype(str).to_numpy(), orient="h", color="C0", ax=ax)
     ax.hlines(np.arange(len(shown)), shown["low"], shown["high"], color="0.15")

@@ -1,9 +1,10 @@
-"""The one type that probes return."""
+"""The one type that probes return. Its tables and plots import their libraries late, which keeps start-up short."""
 
 import json
 import math
 import os
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
 import torch
@@ -14,12 +15,14 @@ from probes.checks import ProbeError, check_choice
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.axes import Axes as PlotAxes
     from matplotlib.figure import Figure
 
 Axes = dict[str, list[Any]]
 """Each dimension's name, in order, and the labels along it."""
 
 FORMAT = 1
+_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 @final
@@ -81,12 +84,27 @@ class Result:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """A seaborn figure, saved to ``path`` if given, which may end in .png, .svg or .pdf."""
-        from probes.plots import plot_result, save_figure
+        from probes.plots import plot_result
 
         figure = plot_result(self)
         if path is not None:
             save_figure(figure, path)
         return figure
+
+    def draw(self, ax: "PlotAxes", limit: float | None = None) -> None:
+        """Draws into a figure of your own. A heatmap with a ``limit`` spans that much either way, and has no key."""
+        from probes.plots import draw_result
+
+        draw_result(ax, self, limit)
+
+
+def save_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
+    """Saves any figure as `Result.plot` does, and makes its folder if need be."""
+    path = Path(path)
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ProbeError(f"Cannot save a figure as {path.name}: end its name in {', '.join(_SUFFIXES)}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def _plain(value: Any) -> Any:

@@ -12,7 +12,6 @@ from transformer_lens import HookedRootModule
 from probes.checks import Model, ProbeError, check_count
 
 Edits = Iterable[tuple[str, Callable[[Tensor], Tensor | None]]]
-"""Hook names, each with a function from its activation to a replacement, or to ``None`` to leave it."""
 
 _ROWS_PER_BATCH = 1200
 
@@ -39,7 +38,10 @@ def has_hooks(model: Model) -> bool:
 
 
 def last_logits(model: Model, tokens: Int[Tensor, "n position"], edits: Edits = ()) -> Float[Tensor, "n output"]:
-    """The logits at the last position, with the edits in place. Every edit must run."""
+    """The logits at the last position, for one batch, with the edits in place.
+
+    An edit is a hook's name and a function from its activation to a replacement, or to ``None``. Each must run.
+    """
     edits, ran = list(edits), set()
 
     def as_hook(name: str, edit: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor | None]:
@@ -70,7 +72,7 @@ def _readout_is_hooked(model: Model) -> bool:
 def record(
     model: Model, tokens: Int[Tensor, "n position"], names: Iterable[str], edits: Edits = ()
 ) -> tuple[Float[Tensor, "n output"], dict[str, Tensor]]:
-    """The last position's logits, and the named activations."""
+    """`last_logits`, and the activations at the hooks that ``names`` lists."""
     cache: dict[str, Tensor] = {}
 
     def keep(name: str) -> Callable[[Tensor], None]:

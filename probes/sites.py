@@ -61,7 +61,7 @@ def has_mlps(model: Model) -> bool:
 
 def layer_parts(model: Model) -> list[str]:
     """What writes to the stream in each layer, in order."""
-    return [f"H{head}" for head in range(model.cfg.n_heads)] + ["MLP"] * has_mlps(model)
+    return [f"H{head}" for head in range(model.cfg.n_heads)] + (["MLP"] if has_mlps(model) else [])
 
 
 def head_names(model: Model) -> list[str]:

@@ -20,7 +20,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 import mechicl
-from mechicl.__main__ import COMMANDS
+from mechicl.cli.commands import COMMANDS
 
 PACKAGE = Path(mechicl.__file__).parent
 SMALL = "--checkpoint omniglot-zipf-2l --episodes 16"

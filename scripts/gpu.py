@@ -16,7 +16,8 @@ import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from mechicl.cli.command import DEFAULT_CHECKPOINT, run
+from mechicl.cli.checkpoint import DEFAULT_CHECKPOINT
+from mechicl.cli.command import run
 from mechicl.config import check_range
 from mechicl.devices import resolve_device
 from mechicl.errors import MechiclError

@@ -12,13 +12,13 @@ import torch
 from mechicl import load
 from mechicl.analysis.accuracy import measure_accuracy
 from mechicl.config import PRESETS, Config, flag_of
-from mechicl.data.pixels import first_ids
-from mechicl.evaluate import COLUMNS, table_row
+from mechicl.data.pixel_bank import first_ids
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.shipped import SHIPPED
 from mechicl.training.logs import save_curves
 from mechicl.training.pretrain import embed_all
+from mechicl.views.accuracy import accuracy_table
 
 IMAGES = "omniglot-images.safetensors"
 _FEW, _WHOLE_CLASSES = 8, 100
@@ -104,7 +104,8 @@ def card(name: str, config: Config) -> str:
     if config.encoder:
         changed.pop("encoder_steps", None)
     flags = " ".join(f"{flag_of(key)} {value}" for key, value in changed.items())
-    rows = [COLUMNS, ["---"] * len(COLUMNS), *map(table_row, measure_accuracy(model, _EPISODES, _SEED))]
+    table = accuracy_table(measure_accuracy(model, _EPISODES, _SEED))
+    rows = [table.columns, ["---"] * len(table.columns), *table.rows]
     curve = f"\n![Loss and accuracies over training, on {config.eval_episodes} episodes a point](learning-curve.png)\n"
     return _CARD.format(
         name=name,

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from importlib import import_module
@@ -13,7 +14,8 @@ from jaxtyping import install_import_hook
 
 # From here on, the shapes in the signatures are checked on every call. A bare GPU host lacks the checker.
 if find_spec("beartype"):
-    install_import_hook(["probes", "mechicl.data", "mechicl.episodes", "mechicl.analysis"], "beartype.beartype")
+    checked = [f"mechicl.{folder}" for folder in ("data", "episodes", "model", "training", "analysis")]
+    install_import_hook(["probes", *checked], "beartype.beartype")
 
 import mechicl
 from mechicl.cli.command import run as run_command
@@ -22,6 +24,7 @@ from mechicl.training.options import Options
 from mechicl.training.run import start
 
 ROOT = Path(__file__).parent.parent
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -104,7 +107,30 @@ def call(tmp_path, monkeypatch, capsys):
     def call(name, *args):
         monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
         with pytest.raises(SystemExit) as stop:
-            run_command(import_module(f"mechicl.{name}").main)
+            run_command(import_module(f"mechicl.cli.{name}").main)
         return stop.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def browse():
+    """Opens a page in headless Chromium, and afterwards checks that it raised nothing and fetched nothing."""
+    if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+        pytest.skip("Chromium is not installed")
+    trouble = []
+    with import_module("playwright.sync_api").sync_playwright() as playwright:
+        as_root = hasattr(os, "geteuid") and os.geteuid() == 0
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET, chromium_sandbox=not as_root)
+        page = browser.new_page(offline=True)
+        page.on("pageerror", trouble.append)
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request.url))
+
+        def browse(path):
+            page.goto(path.as_uri())
+            return page
+
+        yield browse
+        browser.close()
+    assert trouble == []

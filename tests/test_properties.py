@@ -16,13 +16,13 @@ from mechicl import MechiclError
 from mechicl.config import Config
 from mechicl.data.characters import Characters
 from mechicl.data.layout import Layout
-from mechicl.data.pixels import first_ids, images_per_class
+from mechicl.data.pixel_bank import first_ids, images_per_class
 from mechicl.episodes.kinds import COUNTERFACTUALS, KINDS
 from mechicl.episodes.sampler import Sampler
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.seeds import stream
-from mechicl.training.prepare import Ingredients
+from mechicl.training.inputs import RunInputs
 from mechicl.training.trainer import Trainer
 
 SHARES = st.sampled_from([0.0, 0.3, 1.0])
@@ -88,7 +88,7 @@ def test_any_valid_config_gives_well_formed_episodes(drawn, kind):
 def test_saving_and_loading_round_trips(drawn):
     characters, config = Characters(*drawn[0]), drawn[1]
     with tempfile.TemporaryDirectory() as path:
-        folder, images = RunFolder(Path(path)), Ingredients(config, characters).prepare(CPU)
+        folder, images = RunFolder(Path(path)), RunInputs(config, characters).prepare(CPU)
         trainer = Trainer(config, images, CPU)
         trainer.advance()
         folder.write_config(config), images.save(folder.images_file)

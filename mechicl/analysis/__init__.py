@@ -1,1 +1,1 @@
-"""Measurements that know about classes, labels and ranks."""
+"""From a model to measurements that know about classes, labels and ranks."""

@@ -2,17 +2,13 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from mechicl.analysis.intervals import Bootstrap, Estimate
-from mechicl.analysis.scoring import Scores, score
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import Episodes
-from mechicl.episodes.sampler import sample_episodes
-from mechicl.model.base import EpisodeModel
+from mechicl.episodes.evaluations import Evaluation, evaluations, icl_by_band
+from mechicl.model.episode_model import EpisodeModel
 from mechicl.progress import progress
-
-_BATCH = 128
+from mechicl.seeds import stream
 
 
 @dataclass(frozen=True)
@@ -27,29 +23,24 @@ class Accuracy:
 
 
 def measure_accuracy(model: EpisodeModel, episodes: int = 2000, seed: int = 0) -> list[Accuracy]:
-    """The paper's four evaluations, with ICL by band of label rank."""
-    layout = model.sampler.layout
-    plan: list[tuple[str, Ranks | None]] = [("icl", band) for band in layout.label_bands()]
-    plan += [("icl", None), ("icl_trained", layout.middle_ranks()), ("icl_trained", None)]
-    plan += [("iwl", band) for band in ((1, min(10, layout.trained)), (11, layout.trained)) if band[0] <= band[1]]
+    """The paper's four evaluations, with ICL by band of label rank. Each row rests on ``episodes`` episodes."""
+    named = evaluations(layout := model.sampler.layout)
+    plan = [*icl_by_band(layout).values(), named["icl_01"], named["icl_trained"], Evaluation("icl_trained")]
+    plan += [named["iwl_common"], named["iwl_rare"]] if layout.trained > 10 else [named["iwl_common"]]
     rows = []
     with progress("Evaluating", len(plan)) as advance:
-        for kind, ranks in plan:
-            rows.append(accuracy(model, kind, ranks, episodes, seed))
+        for evaluation in plan:
+            rows.append(accuracy(model, evaluation, episodes, seed))
             advance(1)
     return rows
 
 
-def accuracy(model: EpisodeModel, kind: str, ranks: Ranks | None, episodes: int, seed: int) -> Accuracy:
-    layout = model.sampler.layout
-    band = {"class_ranks" if kind == "iwl" else "label_ranks": ranks}
-    batch = sample_episodes(model, kind, episodes, seed=seed, **band)
-    scores = score_model(model, batch, layout.labels_per_class if kind == "iwl" else 1)
-    resampled = Bootstrap(batch, layout, kind, seed)
-    return Accuracy(kind, ranks, *map(resampled.mean, (scores.two_choice, scores.full, scores.outside)))
+def episodes_of(model: EpisodeModel, evaluation: Evaluation, n: int, seed: int) -> Episodes:
+    return evaluation.sample(model.sampler, n, stream(seed, evaluation.kind, device=model.cfg.device))
 
 
-@torch.no_grad()
-def score_model(model: EpisodeModel, episodes: Episodes, labels_per_class: int = 1) -> Scores:
-    parts = episodes.split(_BATCH)
-    return Scores.join([score(model.query_logits(part.tokens), part, labels_per_class) for part in parts])
+def accuracy(model: EpisodeModel, evaluation: Evaluation, n: int, seed: int) -> Accuracy:
+    batch, layout = episodes_of(model, evaluation, n, seed), model.sampler.layout
+    scores = evaluation.score(lambda part: model.query_logits(part.tokens), batch, layout)
+    estimates = map(Bootstrap(batch, layout, evaluation.kind, seed).mean, vars(scores).values())
+    return Accuracy(evaluation.kind, evaluation.ranks, *estimates)

@@ -7,9 +7,9 @@ import probes
 from mechicl.analysis.heads import head_roles
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import POSITIONS
-from mechicl.episodes.counterfactuals import sample_pairs
 from mechicl.episodes.patterns import position_groups
 from mechicl.model.hooked import HookedModel
+from mechicl.model.sampling import sample_pairs
 from mechicl.seeds import stream
 
 

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 import probes
+from mechicl.analysis.accuracy import episodes_of
 from mechicl.analysis.heads import head_roles, head_scores
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import Episodes
+from mechicl.episodes.evaluations import evaluations
 from mechicl.episodes.patterns import PATTERNS
-from mechicl.episodes.sampler import sample_episodes
 from mechicl.model.hooked import HookedModel
+from mechicl.model.sampling import sample_episodes
 from mechicl.seeds import stream
 
 _ABLATION_POINTS = 7
@@ -51,18 +53,12 @@ def survey_heads(model: HookedModel, episodes: int, seed: int, label_ranks: Rank
 
 def _ablation_curves(model: HookedModel, heads: list[str], icl: Episodes, seed: int) -> dict[str, probes.Result]:
     """Two-choice ICL, and full-output IWL on the ten commonest classes. Each task's means are its own."""
-    iwl = sample_episodes(model, "iwl", len(icl), seed=seed, class_ranks=(1, min(10, model.sampler.layout.trained)))
+    iwl = episodes_of(model, evaluations(model.sampler.layout)["iwl_common"], len(icl), seed)
     sizes = np.linspace(0, len(heads), _ABLATION_POINTS).round().astype(int).tolist()
-    return {
-        name: probes.ablation_curve(
-            model,
-            batch.tokens,
-            batch.answers,
-            heads,
-            sizes=sizes,
-            random_groups=_RANDOM_GROUPS,
-            generator=stream(seed, "random heads"),
-            metric=metric,
+    curves = {}
+    for name, batch, metric in (("icl", icl, "two_choice"), ("iwl", iwl, "accuracy")):
+        controls: dict[str, Any] = {"random_groups": _RANDOM_GROUPS, "generator": stream(seed, "random heads")}
+        curves[name] = probes.ablation_curve(
+            model, batch.tokens, batch.answers, heads, sizes=sizes, metric=metric, **controls
         )
-        for name, batch, metric in (("icl", icl, "two_choice"), ("iwl", iwl, "accuracy"))
-    }
+    return curves

@@ -1,1 +1,1 @@
-"""What the commands share. Nothing here imports torch until a command runs."""
+"""From flags to calls. A command imports the library inside ``main``, so that ``--help`` needs no torch."""

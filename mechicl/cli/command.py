@@ -7,13 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mechicl.cli.allocator import keep_freed_memory
-from mechicl.config import MAX_SEED, check_range
+from mechicl.allocator import keep_freed_memory
+from mechicl.config import check_range
 from mechicl.errors import MechiclError
-from mechicl.shipped import shipped_names
-
-DEFAULT_CHECKPOINT = "omniglot-zipf"
-_MAX_EPISODES = 100_000
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,19 +23,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise MechiclError(f"{message}. See {self.prog} --help.")
-
-    def add_checkpoint_flags(self) -> None:
-        self.add_argument(
-            "--checkpoint",
-            default=DEFAULT_CHECKPOINT,
-            help=f"{', '.join(shipped_names())} or a run folder (default: %(default)s)",
-        )
-        self.add_argument("--step", type=int, help="open the run's snapshot of this step")
-
-    def add_analysis_flags(self, episodes: int) -> None:
-        self.add_checkpoint_flags()
-        self.add_number("--episodes", episodes, 2, _MAX_EPISODES, "episodes behind each figure")
-        self.add_number("--seed", 0, 0, MAX_SEED, "seed of the episodes")
 
     def add_number(self, flag: str, default: float, low: float, high: float, help: str) -> None:
         """A flag of the default's type that refuses values outside ``low`` to ``high``."""
@@ -70,12 +53,7 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
-    except _fixable() as error:
+    except (MechiclError, OSError) as error:
         print(error, file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 2))
     sys.exit(0)
-
-
-def _fixable() -> tuple[type[Exception], ...]:
-    """Only a command that has imported ``probes`` can raise its error, and importing it here would load torch."""
-    return MechiclError, OSError, getattr(sys.modules.get("probes"), "ProbeError", MechiclError)

@@ -8,6 +8,8 @@ from mechicl.cli.command import Parser
 from mechicl.config import Config, flag_of
 from mechicl.training.options import Options
 
+EXECUTORS = ("local", "slurm")
+
 
 def add_settings(parser: Parser, description: str) -> None:
     parser.add_number("--save-every", Options.save_every, 1, 10**9, "steps between saves of the state")

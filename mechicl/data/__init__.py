@@ -1,1 +1,1 @@
-"""Images: where they come from, and how they become classes."""
+"""From files to images by class."""

@@ -1,7 +1,10 @@
 """From an image file of any kind to grey pixels, dark on light."""
 
 import io
+import os
 import warnings
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +20,27 @@ MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 500 * 10**6
 
 Grey = UInt8[Tensor, "height width"]
+
+
+def read_picture(picture: Any, ink: str) -> Grey:
+    """From a path, a Pillow image, or an array of bytes or of floats in [0, 1]."""
+    if isinstance(picture, str | os.PathLike):
+        if not (path := Path(picture).expanduser()).is_file():
+            raise MechiclError(f"There is no picture {path}: check the path.")
+        check_file_size(path.stat().st_size, str(path))
+        return decode(path.read_bytes(), str(path), ink)[0]
+    if not isinstance(picture, Image.Image):
+        array = np.asarray(picture.detach().cpu() if isinstance(picture, Tensor) else picture)
+        numeric = array.dtype.kind in "buif" and array.size > 0
+        levels = array * 255.0 if numeric and (array.dtype.kind == "f" or array.max() <= 1) else array
+        shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
+        if not (numeric and shaped and levels.min() > -0.5 and levels.max() < 255.5):
+            raise MechiclError(
+                f"An image of {array.dtype} {list(array.shape)} does not fit: give a path, a Pillow image, or an array "
+                "[height, width] of floats in [0, 1] or of bytes."
+            )
+        picture = Image.fromarray(levels.round().astype(np.uint8))
+    return to_grey(picture, ink)[0]
 
 
 def check_file_size(size: int, shown: str) -> None:
@@ -70,7 +94,7 @@ def _on_paper(
     else:
         contrasting = _border(opacity).mean() < 0.5 or light.mean() > 0.5
     white = {"dark": True, "light": False}.get(ink, contrasting)
-    return (levels * opacity + 255 * white * (1 - opacity)).round().astype(np.uint8)
+    return (levels * opacity + (255 if white else 0) * (1 - opacity)).round().astype(np.uint8)
 
 
 def _is_light_on_dark(grey: UInt8[np.ndarray, "height width"]) -> bool:

@@ -3,16 +3,20 @@
 import http.client
 import os
 import urllib.request
-import zipfile
 from pathlib import Path
 
 from filelock import FileLock
 
+from mechicl.data.files import read_characters
 from mechicl.errors import MechiclError
 from mechicl.progress import progress
 
 OMNIGLOT_URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
-OMNIGLOT_ZIPS = ("images_background.zip", "images_evaluation.zip")
+OMNIGLOT_HASHES = {
+    "images_background.zip": "c44d4b7fd04eb27dc8cdcb25e7b664eeb5bee2a7c33db1b6da8ab807c11a1034",
+    "images_evaluation.zip": "83b0015369a4bdc6f1fdf8ee6ab2d6605b79e3b8db06313fe7a089523fc64a81",
+}
+"""SHA-256 of each zip's characters' names and decoded pixels, so that a mirror may pack them in its own way."""
 
 
 def fetch_omniglot() -> Path:
@@ -22,15 +26,15 @@ def fetch_omniglot() -> Path:
     """
     folder = Path(os.environ.get("MECHICL_CACHE") or _user_cache()) / "omniglot"
     base = os.environ.get("MECHICL_OMNIGLOT_URL", OMNIGLOT_URL).rstrip("/")
-    for name in OMNIGLOT_ZIPS:
+    for name, expected in OMNIGLOT_HASHES.items():
         if (folder / name).exists():
             continue
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / ".lock"):
                 if not (folder / name).exists():
-                    _download(f"{base}/{name}", folder / name)
-        except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile) as error:
+                    _download(f"{base}/{name}", folder / name, expected)
+        except (OSError, ValueError, http.client.HTTPException) as error:
             raise MechiclError(
                 f"Could not download {base}/{name} into {folder} ({error}): "
                 "try again, or use --data PATH for zips that you have, or --data glyphs."
@@ -50,7 +54,7 @@ def _user_cache() -> str:
     return platformdirs.user_cache_dir("mechicl")
 
 
-def _download(url: str, target: Path) -> None:
+def _download(url: str, target: Path, expected: str) -> None:
     partial = target.with_suffix(".part")
     try:
         with urllib.request.urlopen(url, timeout=30) as response, partial.open("wb") as file:
@@ -58,9 +62,8 @@ def _download(url: str, target: Path) -> None:
             with progress(f"Downloading {target.name}", length) as advance:
                 while chunk := response.read(1 << 16):
                     advance(file.write(chunk))
-        with zipfile.ZipFile(partial) as archive:
-            if damaged := archive.testzip():
-                raise zipfile.BadZipFile(f"{damaged} is damaged")
+        if read_characters(partial, size=1, min_images=1, ink="dark").fingerprint != expected:
+            raise ValueError("its images are not Omniglot's")
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

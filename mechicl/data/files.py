@@ -26,7 +26,7 @@ Folders = dict[tuple[str, ...], list[File]]
 def read_characters(path: Path, size: int, min_images: int, ink: str, plain: bool = False) -> Characters:
     """Every character under ``path``, in an order that depends on the characters' names alone.
 
-    ``plain`` reads as version 0.1 did, for the runs that it stored: PNG files only, and with any outer folder.
+    ``plain`` reads in the first data format, for the runs that used it: PNG files only, and with any outer folder.
     """
     with ExitStack() as stack:
         folders = _by_folder(list_files(path, stack, plain), path, (".png",) if plain else tuple(FORMATS))

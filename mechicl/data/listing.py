@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from mechicl.data.decoding import FORMATS
-from mechicl.data.download import OMNIGLOT_ZIPS
 from mechicl.errors import MechiclError
 from mechicl.progress import say
 
+OMNIGLOT_ZIPS = ("images_background.zip", "images_evaluation.zip")
 _UTF8_NAMES = 0x800
 _ENCRYPTED = 0x1
 
@@ -32,7 +32,7 @@ def list_files(path: Path, stack: ExitStack, plain: bool = False) -> Iterator[Fi
     """Leaves out what is hidden. The zips stay open until ``stack`` closes.
 
     The zips in a folder are read only if nothing is unpacked there, since they may be backups. Each counts as a folder
-    of its name. ``plain`` is version 0.1's way: a zip hides the folder of its name, and all else is merged.
+    of its name. ``plain`` is the first data format's way: a zip hides the folder of its name, and all else is merged.
     """
     if path.is_file():
         yield from _in_zip(path, stack)

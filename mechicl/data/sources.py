@@ -1,7 +1,6 @@
 """What ``--data`` means."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 from mechicl.config import MIN_IMAGES, Config, flag_of
@@ -12,6 +11,9 @@ from mechicl.data.glyphs import draw_glyphs
 from mechicl.data.layout import TRANSFORMS
 from mechicl.errors import MechiclError
 
+DATA_FORMAT = 2
+"""How files become classes. Format 1 reads PNG alone, inverts nothing, and keeps outer folders in the names."""
+
 ADAPTABLE = ("classes", "heldout_characters")
 """The settings whose defaults shrink to fit a small data set."""
 
@@ -21,11 +23,8 @@ def glyph_count(config: Config) -> int:
     return min(config.glyphs, config.classes + config.heldout_characters)
 
 
-def load_characters(config: Config, fingerprint: str | None = None) -> Characters:
-    """The characters that ``config.data`` names, at the configured size.
-
-    ``fingerprint`` is that of a stored run. If the run read the same files as version 0.1 did, they are read so again.
-    """
+def load_characters(config: Config, data_format: int = DATA_FORMAT) -> Characters:
+    """The characters that ``config.data`` names, at the configured size."""
     if config.data == "glyphs":
         return draw_glyphs(config.image_size, glyph_count(config))
     path = fetch_omniglot() if config.data == "omniglot" else Path(config.data).expanduser()
@@ -34,11 +33,9 @@ def load_characters(config: Config, fingerprint: str | None = None) -> Character
             f"--data {config.data} does not exist: give glyphs, omniglot, or a folder or zip with one folder a class."
         )
     least = min(config.exemplars, MIN_IMAGES)
-    characters = read_characters(path, config.image_size, least, config.ink)
-    if fingerprint not in (None, characters.fingerprint):
-        with suppress(MechiclError):
-            return read_characters(path, config.image_size, least, "dark", plain=True)
-    return characters
+    if data_format == 1:
+        return read_characters(path, config.image_size, least, "dark", plain=True)
+    return read_characters(path, config.image_size, least, config.ink)
 
 
 def fitted(config: Config, characters: Characters, given: Collection[str]) -> tuple[Config, str]:

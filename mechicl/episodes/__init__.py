@@ -1,1 +1,1 @@
-"""Episodes of eight image-label pairs and a query, and their counterfactuals."""
+"""From classes and labels to episodes and their counterfactuals. Nothing here knows a model."""

@@ -1,7 +1,6 @@
 """Counterfactuals of ICL episodes, each of which changes one step of the in-context answer."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Int
@@ -9,13 +8,8 @@ from torch import Tensor
 
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import PAIRS, Episodes, interleave
-from mechicl.episodes.kinds import COUNTERFACTUALS
-from mechicl.episodes.sampler import Sampler, sampler_of
+from mechicl.episodes.sampler import Sampler
 from mechicl.errors import MechiclError
-from mechicl.seeds import stream
-
-if TYPE_CHECKING:
-    from mechicl.model.hooked import HookedModel
 
 
 @dataclass(frozen=True)
@@ -35,35 +29,10 @@ class Pairs:
         return self.clean.tokens, self.corrupt.tokens, self.answers
 
 
-def sample_pairs(
-    model: "HookedModel",
-    counterfactual: str,
-    n: int,
-    *,
-    seed: int = 0,
-    label_ranks: Ranks | None = None,
-    to_ranks: Ranks | None = None,
-) -> Pairs:
-    """``sample_episodes(model, "icl", ...)`` and a counterfactual of each episode.
-
-    - ``swap-labels``: the two labels change places. What is copied changes, and where to look does not.
-    - ``swap-images``: the two classes change places in the context, and the labels stay. Only where to look changes.
-    - ``swap-query``: the query is a new image of the other class.
-    - ``remove-support``: images of a third class stand in for those that match the query.
-    - ``change-rank``: two other labels, from ``to_ranks`` or else the 100 rarest, stand in for the episode's.
-    """
-    if counterfactual not in COUNTERFACTUALS:
-        raise MechiclError(f"There is no counterfactual {counterfactual!r}: use one of {', '.join(COUNTERFACTUALS)}.")
-    if to_ranks is not None and counterfactual != "change-rank":
-        raise MechiclError(f"Only change-rank moves the labels to other ranks: leave them out for {counterfactual}.")
-    sampler, device = sampler_of(model), model.cfg.device
-    clean = sampler.sample("icl", n, stream(seed, "icl", device=device), label_ranks)
-    return Pairs(clean, _counterfactual(sampler, clean, counterfactual, to_ranks, stream(seed, "pairs", device=device)))
-
-
-def _counterfactual(
+def counterfactual_of(
     sampler: Sampler, clean: Episodes, name: str, to_ranks: Ranks | None, rng: torch.Generator
 ) -> Episodes:
+    """See ``mechicl.sample_pairs``."""
     if name == "swap-labels":
         return clean.relabelled(clean.answers.flip(1))
     if name == "change-rank":

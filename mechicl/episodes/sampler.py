@@ -1,7 +1,6 @@
 """Drawing whole batches of episodes with tensor operations, none of which waits for the device."""
 
 from numbers import Integral
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Bool, Int
@@ -9,15 +8,12 @@ from torch import Generator, Tensor, nn
 
 from mechicl.config import Config
 from mechicl.data.layout import Layout, Ranks
-from mechicl.data.pixels import first_ids
+from mechicl.data.pixel_bank import first_ids
 from mechicl.episodes.batch import PAIRS, Episodes, interleave
 from mechicl.episodes.kinds import KINDS
 from mechicl.episodes.repetition import slot_pattern, spaced_points
 from mechicl.errors import MechiclError
-from mechicl.seeds import large_integers, stream
-
-if TYPE_CHECKING:
-    from mechicl.model.base import EpisodeModel
+from mechicl.seeds import large_integers
 
 _SLOTS = PAIRS + 1
 # Integer thresholds keep the Zipf tail exact on devices without float64.
@@ -64,7 +60,7 @@ class Sampler(nn.Module):
     def sample(
         self, kind: str, n: int, rng: Generator, label_ranks: Ranks | None = None, class_ranks: Ranks | None = None
     ) -> Episodes:
-        """See :func:`sample_episodes`."""
+        """See ``mechicl.sample_episodes``."""
         if kind not in KINDS:
             raise MechiclError(f"There is no episode kind {kind!r}: use one of {', '.join(KINDS)}.")
         if not isinstance(n, Integral) or n < 1:
@@ -206,33 +202,3 @@ class Sampler(nn.Module):
 def _together(classes: Int[Tensor, "n slot"], groups: Int[Tensor, "n slot"] | None) -> Bool[Tensor, "n slot slot"]:
     same = classes[:, :, None] == classes[:, None]
     return same if groups is None else same & (groups[:, :, None] == groups[:, None])
-
-
-def sampler_of(model: "EpisodeModel") -> Sampler:
-    if not isinstance(model, nn.Module):
-        raise MechiclError(f"Episodes are sampled from a model, not from {model!r}: open one with mechicl.load.")
-    return model.sampler
-
-
-def sample_episodes(
-    model: "EpisodeModel",
-    kind: str,
-    n: int,
-    *,
-    seed: int = 0,
-    label_ranks: Ranks | None = None,
-    class_ranks: Ranks | None = None,
-) -> Episodes:
-    """``n`` episodes over the model's classes, on its device. Rank 1 is the commonest; bands include both ends.
-
-    - ``bursty``: the query's class three times, a second class three times and two further draws, by the Zipf law.
-    - ``non_bursty``: nine independent draws by the Zipf law.
-    - ``icl``: two held-out classes, under labels 0 and 1 or two labels from ``label_ranks``.
-    - ``icl_trained``: the same with two training classes, from ``class_ranks`` if given.
-    - ``iwl``: training classes from ``class_ranks`` under their own labels; the query's class is not in the context.
-    - ``flipped``: two training classes under each other's labels. The answer is the context's, against the weights'.
-    - ``label_only``: the query's own label and another are in the context, on images of other classes.
-
-    The last two draw their classes evenly from ``class_ranks``, or else by the Zipf law.
-    """
-    return sampler_of(model).sample(kind, n, stream(seed, kind, device=model.cfg.device), label_ranks, class_ranks)

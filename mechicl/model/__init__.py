@@ -1,1 +1,1 @@
-"""The ResNet encoder and the causal Transformer."""
+"""The encoder and the sequence models. Start with ``transformer.py``. Nothing here knows a file on disk."""

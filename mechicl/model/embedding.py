@@ -1,4 +1,4 @@
-"""From tokens and positions to vectors."""
+"""From tokens to vectors."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mechicl.model.layers import ModelConfig, empty
-from mechicl.model.shape import sinusoids
+from mechicl.model.architecture import ModelConfig
 
 
 class Embed(nn.Module):
@@ -19,7 +18,7 @@ class Embed(nn.Module):
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
-        self.W_E = empty(cfg.d_vocab, cfg.d_model)
+        self.W_E = nn.Parameter(torch.empty(cfg.d_vocab, cfg.d_model))
         self.register_buffer("images", torch.empty(0, cfg.d_model), persistent=False)
         self.register_buffer("pending", None, persistent=False)
 
@@ -58,15 +57,3 @@ class Embed(nn.Module):
         return torch.where(
             tokens[..., None] < labels, vectors, F.embedding((tokens - labels).clamp(min=0), self.images)
         )
-
-
-class PosEmbed(nn.Module):
-    W_pos: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("W_pos", sinusoids(), persistent=False)
-
-    def forward(self, x: Float[Tensor, "batch pos ..."]) -> Float[Tensor, "batch pos d_model"]:
-        # A copy, since hooks may write into it.
-        return self.W_pos[: x.shape[1]].repeat(len(x), 1, 1)

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Generator, Tensor, nn
 
 from mechicl.data.characters import resize
-from mechicl.model.shape import D_MODEL, truncated_normal
+from mechicl.model.architecture import D_MODEL, truncated_normal
 
 MOMENTUM = 0.1
 STEM_CHANNELS = 64

@@ -4,17 +4,26 @@ The stem's output is the largest tensor of a training step, and on a CPU the pas
 and their gradients) cost more than all the arithmetic. The convolution is linear, so the batch statistics of its
 output follow from the mean and covariance of the 7 × 7 input patches. Batch norm then folds into the kernel, ReLU
 commutes with the pooling, and the large tensor only ever exists for a few images at a time.
+
+With batch norm in groups, tensors are ``[group, channel, row, column, image]``. At 4 to 16 channels and a few pixels a
+side, PyTorch's convolutions spend their time on rearranging memory. In this layout a convolution is a matrix product,
+and every statistic runs over one contiguous stretch.
 """
+
+from functools import cache
 
 import torch
 import torch.nn.functional as F
-from einops import einsum
-from jaxtyping import Float
+from einops import einsum, rearrange
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechicl.model.encoder import ConvNorm, Encoder, max_pool, same_padding
-from mechicl.model.grouped_encoder import encode_groups
+from mechicl.model.encoder import Bottleneck, ConvNorm, Encoder, max_pool, same_padding
 
+Grouped = Float[Tensor, "group _channel _row _column n"]
+
+_DENSE_SIDE = 7
+"""Up to this side, one matrix from all of an image's inputs to all its outputs costs less than copying out patches."""
 _POSITIONS_PER_CHUNK = 16_384
 
 
@@ -28,7 +37,7 @@ def encode(encoder: Encoder, images: Float[Tensor, "n h w"], groups: int = 0) ->
         x = encoder.prepare(images).to(memory_format=torch.channels_last)
         return encoder.after_stem(max_pool(F.relu(encoder.stem(x, groups))), groups)
     if groups and encoder.training:
-        return encode_groups(encoder, images, groups)
+        return _encode_groups(encoder, images, groups)
     return encoder.after_stem(_folded_stem(encoder.stem, encoder.prepare(images)[:, 0]))
 
 
@@ -74,3 +83,87 @@ def _statistics(
         norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
         norm.num_batches_tracked += 1
     return mean, variance
+
+
+def _encode_groups(encoder: Encoder, images: Float[Tensor, "n h w"], groups: int) -> Float[Tensor, "n d_model"]:
+    """``encoder(images, groups)`` in training, for images that need no gradient."""
+    x = rearrange(encoder.prepare(images), "(group n) 1 h w -> group 1 h w n", group=groups)
+    for block in encoder.blocks:
+        assert isinstance(block, Bottleneck)
+        if block is encoder.blocks[0]:
+            shortcut, narrow = _read_stem(encoder.stem, block, x)
+        else:
+            shortcut, narrow = _conv_norm(block.shortcut, x) if block.shortcut else x, _conv_norm(block.narrow, x)
+        x = _conv_norm(block.widen, _conv_norm(block.spatial, narrow.relu_()).relu_()).add_(shortcut).relu_()
+    return (rearrange(x.mean(dim=(2, 3)), "group channel n -> (group n) channel") - encoder.centre) * encoder.gain
+
+
+def _conv_norm(unit: ConvNorm, x: Grouped) -> Grouped:
+    groups, _, size, _, n = x.shape
+    if unit.kernel > 1 and size <= _DENSE_SIDE:
+        reads = (_taps(size, unit.kernel, unit.stride)[..., None] == torch.arange(size**2)).to(unit.weight.dtype)
+        dense = einsum(
+            unit.weight.flatten(2), reads, "outputs inputs tap, tap place pixel -> inputs pixel outputs place"
+        )
+        rows = x.reshape(groups, -1, n).mT.reshape(groups * n, -1)
+        y = (rows @ dense.reshape(rows.shape[1], -1)).view(groups, n, -1).mT
+    else:
+        patches = _patches(unit, x) if unit.kernel > 1 else x[:, :, :: unit.stride, :: unit.stride].flatten(2)
+        y = torch.bmm(unit.weight.flatten(1).expand(groups, -1, -1), patches)
+    side = -(-size // unit.stride)
+    return _norm(unit, y.reshape(groups, -1, side, side, n))
+
+
+def _norm(unit: ConvNorm, x: Grouped) -> Grouped:
+    """Group norm with one channel to each of its groups is batch norm over each of ours."""
+    groups, channels, norm = len(x), x.shape[1], unit.norm
+    y, mean, inverse_std = torch.native_group_norm(
+        x.contiguous(), norm.weight, norm.bias, groups, channels, x.shape[2:].numel(), channels, norm.eps
+    )
+    unit.track(mean.to(norm.weight.dtype), inverse_std.detach().to(norm.weight.dtype) ** -2 - norm.eps)
+    return y
+
+
+def _patches(unit: ConvNorm, x: Grouped, padding: float = 0.0) -> Float[Tensor, "group tap place"]:
+    """A column for each output pixel of each image, holding the inputs under the kernel."""
+    groups, inputs, size, _, n = x.shape
+    pixels = F.pad(x.reshape(groups * inputs, size**2, n), (0, 0, 0, 1), value=padding)
+    rows = torch.arange(groups * inputs)[:, None] * (size**2 + 1) + _taps(size, unit.kernel, unit.stride).flatten()
+    return pixels.view(-1, n).index_select(0, rows.flatten()).view(groups, inputs * unit.kernel**2, -1)
+
+
+@cache
+def _taps(size: int, kernel: int, stride: int) -> Int[Tensor, "tap place"]:
+    """The input pixel that each tap of the kernel reads at each output pixel. Padding counts as pixel ``size**2``."""
+    pixels = F.pad(torch.arange(size**2).view(size, size), same_padding(size, kernel, stride) * 2, value=size**2)
+    return rearrange(pixels.unfold(0, kernel, stride).unfold(1, kernel, stride), "h w i j -> (i j) (h w)")
+
+
+def _read_stem(stem: ConvNorm, block: Bottleneck, images: Grouped) -> tuple[Grouped, Grouped]:
+    """The stem, and the two units that read it: the first block's shortcut and its narrowing."""
+    assert block.shortcut
+    # Moments about a typical pixel, since mostly white images would cancel catastrophically about zero.
+    origin, side = images.mean().item(), -(-images.shape[2] // stem.stride)
+    patches = [_patches(stem, group, -origin)[0] for group in (images - origin).split(1)]
+    readers, outputs = torch.cat([block.shortcut.weight, block.narrow.weight]).flatten(1), []
+    for part, kernel, bias in zip(patches, *_folded(stem, patches, origin), strict=True):
+        # To the pooling, the images of a group are further channels.
+        pooled = max_pool((part.T @ kernel).view(1, side, side, -1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        outputs.append(F.linear(readers, (pooled.reshape(-1, len(bias)) + bias).relu_()))
+    both = torch.stack(outputs).unflatten(2, pooled.shape[1:3] + images.shape[-1:])
+    shortcut, narrow = both.split([len(block.shortcut.weight), len(block.narrow.weight)], dim=1)
+    return _norm(block.shortcut, shortcut), _norm(block.narrow, narrow)
+
+
+@torch.autocast("cpu", enabled=False)
+def _folded(
+    stem: ConvNorm, patches: list[Float[Tensor, "tap place"]], origin: float
+) -> tuple[Float[Tensor, "group tap channel"], Float[Tensor, "group channel"]]:
+    """Each group's kernel and bias with its batch norm folded in."""
+    kernel = stem.weight.flatten(1).T
+    first = torch.stack([part.mean(dim=1) for part in patches])
+    second = torch.stack([part @ part.T for part in patches]) / patches[0].shape[1]
+    mean, variance = first @ kernel, ((second - first[:, :, None] * first[:, None]) @ kernel * kernel).sum(dim=1)
+    stem.track(mean + origin * kernel.sum(dim=0), variance)
+    scale = stem.norm.weight * (variance + stem.norm.eps).rsqrt()
+    return (kernel * scale[:, None]).contiguous(), stem.norm.bias - mean * scale

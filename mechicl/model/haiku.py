@@ -1,36 +1,26 @@
 """Weights saved from the authors' Haiku model, as ``params/<module>/<name>`` and ``state/<module>/<name>`` arrays."""
 
-import zipfile
-from pathlib import Path
-
-import numpy as np
 import torch
 from einops import rearrange
 
 from mechicl.config import PRESETS, Config
 from mechicl.errors import MechiclError
+from mechicl.model.architecture import D_HEAD, D_MODEL, N_HEADS, Weights, prefixed, under
 from mechicl.model.encoder import GROUPS
-from mechicl.model.shape import D_HEAD, D_MODEL, N_HEADS, Weights, prefixed, under
 
 _RESNET = "input_embedder/simple_res_net/~/"
 
 
-def read_haiku(path: Path) -> tuple[Weights, Config]:
-    """The file does not record the number of heads, so the authors' 8 is assumed."""
+def from_haiku(arrays: Weights, name: str) -> tuple[Weights, Config]:
+    """The arrays do not record the number of heads, so the authors' 8 is assumed."""
+    layers = max(1, sum(key.endswith("/dense_block/linear/w") for key in arrays))
     try:
-        with np.load(path, allow_pickle=False) as file:
-            arrays = {name: torch.from_numpy(file[name]).float() for name in file}
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise MechiclError(f"{path} is not a whole .npz file of numeric arrays: save it with numpy.savez.") from error
-    try:
-        layers = max(1, sum(name.endswith("/dense_block/linear/w") for name in arrays))
-        return _transformer(arrays, layers) | prefixed("encoder.", _encoder(arrays)), PRESETS["paper"].override(
-            {"layers": layers}
-        )
+        weights = _transformer(arrays, layers) | prefixed("encoder.", _encoder(arrays))
     except KeyError as error:
-        raise MechiclError(f"{path} has no array {error}: give the Haiku model's params and state.") from error
+        raise MechiclError(f"{name} has no array {error}: give the Haiku model's params and state.") from error
     except RuntimeError as error:
-        raise MechiclError(f"{path} has other shapes than the paper's model: its width must be {D_MODEL}.") from error
+        raise MechiclError(f"{name} has other shapes than the paper's model: its width must be {D_MODEL}.") from error
+    return weights, PRESETS["paper"].override({"layers": layers})
 
 
 def _transformer(arrays: Weights, layers: int) -> Weights:

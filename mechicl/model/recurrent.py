@@ -1,5 +1,8 @@
 """The paper's recurrent baselines: a stacked LSTM or vanilla RNN where the Transformer's blocks were."""
 
+from functools import partial
+from typing import Any, NoReturn, final
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
@@ -7,17 +10,23 @@ from torch import Generator, Tensor, nn
 
 from mechicl.config import Config
 from mechicl.episodes.batch import interleave
-from mechicl.model.shape import D_MODEL, EPS, Weights, initial_weights, sinusoids, truncated_normal
-from mechicl.model.size import hidden_width
+from mechicl.errors import MechiclError
+from mechicl.model.architecture import (
+    D_MODEL,
+    EPS,
+    ModelConfig,
+    Weights,
+    initial_weights,
+    sinusoids,
+    truncated_normal,
+    under,
+)
+from mechicl.model.cost import hidden_width
+from mechicl.model.embedding import Embed
+from mechicl.model.episode_model import EpisodeModel
 
 # The hooked model's names for what both have.
-_SHARED = {
-    "W_E": "embed.W_E",
-    "w_final": "ln_final.w",
-    "b_final": "ln_final.b",
-    "W_U": "unembed.W_U",
-    "b_U": "unembed.b_U",
-}
+_SHARED = dict(W_E="embed.W_E", w_final="ln_final.w", b_final="ln_final.b", W_U="unembed.W_U", b_U="unembed.b_U")
 
 
 class Recurrent(nn.Module):
@@ -41,11 +50,8 @@ class Recurrent(nn.Module):
         self.register_buffer("W_pos", sinusoids(), persistent=False)
         lstm = config.architecture == "lstm"
         with torch.random.fork_rng(devices=[]):
-            self.cells = (
-                nn.LSTM(D_MODEL, width, config.layers, batch_first=True)
-                if lstm
-                else nn.RNN(D_MODEL, width, config.layers, nonlinearity="relu", batch_first=True)
-            )
+            kind = nn.LSTM if lstm else partial(nn.RNN, nonlinearity="relu")
+            self.cells = kind(D_MODEL, width, config.layers, batch_first=True)
             self.project = nn.Identity() if width == D_MODEL else nn.Linear(width, D_MODEL)
         quick = config.init == "quick"
         for module in (self.cells, self.project):
@@ -57,7 +63,7 @@ class Recurrent(nn.Module):
                         fan_in = (D_MODEL if name.endswith("_l0") else width) + width
                     parameter.data = truncated_normal(tuple(parameter.shape), fan_in**-0.5, rng, rescaled=quick)
                 else:
-                    parameter.data = parameter * 0
+                    parameter.data = torch.zeros_like(parameter)
                 if name.startswith("bias_hh"):
                     # PyTorch has two biases a gate and the paper one. The spare holds the usual 1 on the forget gate.
                     parameter.requires_grad_(False)[width : 2 * width] = 1.0
@@ -79,3 +85,39 @@ class Recurrent(nn.Module):
 
     def forward(self, images: Float[Tensor, "n 9 d_model"], labels: Int[Tensor, "n 9"]) -> Float[Tensor, "n label"]:
         return self.logits(self.states(interleave(images, F.embedding(labels[:, :-1], self.W_E)))[:, -1])
+
+
+@final
+class RecurrentModel(EpisodeModel):
+    """A trained one, as ``mechicl.load`` gives it. It takes tokens and images and has no hooks."""
+
+    def __init__(self, weights: Weights, config: Config, name: str) -> None:
+        super().__init__()
+        self.cfg = ModelConfig(config.layers, len(weights["embed.W_E"]), name)
+        self._add_encoder(config)
+        self.embed = Embed(self.cfg)
+        self.encoder.load_state_dict(under("encoder.", weights))
+        self.recurrent = Recurrent(config, self.cfg.d_vocab, Generator())
+        self.recurrent.load_weights(weights)
+        self.embed.W_E = self.recurrent.W_E
+        self.eval()
+
+    def forward(self, tokens: Any) -> Float[Tensor, "n pos label"]:
+        return self.recurrent.logits(self._states(tokens))
+
+    def query_logits(self, tokens: Int[Tensor, "n pos"]) -> Float[Tensor, "n label"]:
+        return self.recurrent.logits(self._states(tokens)[:, -1])
+
+    def forward_images(self, images: Any, labels: Any) -> Float[Tensor, "n 17 label"]:
+        return self.recurrent.logits(self.recurrent.states(self._image_vectors(*self.checked_images(images, labels))))
+
+    def refuse_probing(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise MechiclError(
+            f"{self.cfg.model_name} is a recurrent model ({self.config.architecture}), which has no attention to "
+            "probe: measure it with python -m mechicl.evaluate, or probe a run with --architecture transformer."
+        )
+
+    run_with_cache = run_with_hooks = embed_images = refuse_probing
+
+    def _states(self, tokens: Any) -> Float[Tensor, "n pos width"]:
+        return self.recurrent.states(self.token_vectors(self.to_tokens(tokens)))

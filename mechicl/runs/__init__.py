@@ -1,1 +1,1 @@
-"""Run folders and checkpoints on disk."""
+"""From a model to a folder, and back."""

@@ -5,9 +5,10 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from mechicl.episodes.sampler import sample_episodes
+from mechicl.errors import MechiclError
+from mechicl.model.architecture import EPS
 from mechicl.model.hooked import HookedModel
-from mechicl.model.shape import EPS
+from mechicl.model.sampling import sample_episodes
 from mechicl.progress import progress
 from mechicl.runs.storage import write_bytes, write_json
 from mechicl.runs.version import FORMAT
@@ -19,6 +20,8 @@ _CHECKED_EPISODES = 8
 @torch.no_grad()
 def write_export(model: HookedModel, out: Path, episodes: int, seed: int) -> None:
     """The images become ordinary tokens: ``W_E`` gets a row for each, after the labels'."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise MechiclError(f"{out} already exists, and is never overwritten: choose another --out.")
     cfg, layout = model.cfg, model.sampler.layout
     tokens, rows = torch.arange(model.embed.size, device=cfg.device), []
     with progress("Embedding the images", len(tokens)) as advance:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from mechicl.config import Config
 from mechicl.data.layout import Layout
+from mechicl.data.sources import DATA_FORMAT
 from mechicl.errors import MechiclError
 from mechicl.runs.storage import PARTIAL, read_json, write_bytes, write_json
 from mechicl.runs.version import FORMAT
@@ -41,6 +43,11 @@ class RunFolder:
                 "a run folder, or a Haiku .npz file."
             )
         return folder
+
+    @classmethod
+    def first_free(cls, preset: str) -> "RunFolder":
+        folders = (cls(Path("runs", f"{preset}-{index}")) for index in itertools.count(1))
+        return next(folder for folder in folders if not folder.path.exists())
 
     @property
     def config_file(self) -> Path:
@@ -79,13 +86,22 @@ class RunFolder:
             raise MechiclError(f"{self.config_file} has no settings: restore it from a copy.")
         return Config().override(settings)
 
+    def data_format(self) -> int:
+        """Format 1 had no ``ink`` setting. A run that borrows an encoder reads its data as the lender did."""
+        settings = read_json(self.config_file)["config"]
+        if "ink" not in settings:
+            return 1
+        lender = settings["encoder"]
+        if lender in shipped_names() or (lender and RunFolder(Path(lender)).config_file.is_file()):
+            return RunFolder.find(lender).data_format()
+        return DATA_FORMAT
+
     def write_classes(self, names: Sequence[str], layout: Layout) -> None:
         """For the user to read: which folder each class shows, and under which output."""
         ids, table = torch.arange(layout.classes), csv.writer(text := io.StringIO(), lineterminator="\n")
         table.writerow(["format", "class", "label", "folder", "transform", "held_out"])
-        for index, character, transform in torch.stack(
-            [ids, layout.character_of(ids), layout.transform_of(ids)]
-        ).T.tolist():
+        rows = torch.stack([ids, layout.character_of(ids), layout.transform_of(ids)], dim=1)
+        for index, character, transform in rows.tolist():
             label, held_out = index * layout.labels_per_class, index in layout.heldout
             table.writerow([FORMAT, index, label, names[character], transform, held_out])
         write_bytes(self.path / "classes.csv", text.getvalue().encode(errors="replace"))

@@ -11,8 +11,8 @@ from torch import Tensor
 from mechicl.config import Config
 from mechicl.data.characters import Characters
 from mechicl.data.layout import Layout
-from mechicl.data.pixels import PixelBank
-from mechicl.model.shape import Weights, prefixed, under
+from mechicl.data.pixel_bank import PixelBank
+from mechicl.model.architecture import Weights, prefixed, under
 from mechicl.runs.storage import read_tensors, write_tensors
 
 

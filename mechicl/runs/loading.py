@@ -1,10 +1,12 @@
 """Opening a checkpoint as a hooked model."""
 
 import os
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import torch
 
 from mechicl.config import Config
@@ -12,10 +14,10 @@ from mechicl.data.sources import load_characters
 from mechicl.devices import resolve_device
 from mechicl.episodes.sampler import Sampler
 from mechicl.errors import MechiclError
-from mechicl.model.baseline import RecurrentModel
-from mechicl.model.haiku import read_haiku
+from mechicl.model.architecture import Weights, prefixed
+from mechicl.model.haiku import from_haiku
 from mechicl.model.hooked import HookedModel
-from mechicl.model.shape import Weights, prefixed
+from mechicl.model.recurrent import RecurrentModel
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.runs.storage import read_tensors
@@ -39,7 +41,7 @@ def load(
             raise MechiclError(
                 f"{name} is one set of weights without a record of its classes: leave out step and data."
             )
-        return _build(*read_haiku(path), name).to(target)
+        return _build(*from_haiku(_read_npz(path), name), name).to(target)
     folder = RunFolder.find(checkpoint)
     config, (weights, _) = folder.read_config(), read_tensors(_weights_file(folder, step, name))
     images = StoredImages.load(folder.images_file)
@@ -48,7 +50,7 @@ def load(
     if (layout.classes, layout.labels) != (len(images.counts), model.cfg.d_vocab):
         raise MechiclError(f"The files of {name} disagree about its classes: restore its config.json from a copy.")
     if data is not None:
-        characters = load_characters(replace(config, data=str(data)), images.fingerprint)
+        characters = load_characters(replace(config, data=str(data)), folder.data_format())
         if characters.fingerprint != images.fingerprint:
             raise MechiclError(
                 f"{data} is not the data that {name} was trained on, which was {config.data}: give that."
@@ -58,6 +60,14 @@ def load(
         Sampler(layout, images.counts, config), images.embeddings, images.bank(config), images.fingerprint
     )
     return model.to(target)
+
+
+def _read_npz(path: Path) -> Weights:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return {name: torch.from_numpy(file[name]).float() for name in file}
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise MechiclError(f"{path} is not a whole .npz file of numeric arrays: save it with numpy.savez.") from error
 
 
 def _weights_file(folder: RunFolder, step: int | None, name: str) -> Path:

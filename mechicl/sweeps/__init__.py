@@ -1,1 +1,1 @@
-"""Many runs at once: studies, the jobs that train them, and their tables."""
+"""From many runs to tables."""

@@ -11,24 +11,32 @@ import torch
 from filelock import FileLock
 from submitit.helpers import DelayedSubmission
 
-from mechicl.cli.allocator import keep_freed_memory
+from mechicl.allocator import keep_freed_memory
 from mechicl.config import Config
 from mechicl.devices import resolve_device
+from mechicl.episodes.evaluations import icl_by_band
 from mechicl.errors import MechiclError
+from mechicl.model.cost import flops_per_step, parameters
+from mechicl.runs.folder import RunFolder
+from mechicl.runs.images import StoredImages
 from mechicl.runs.storage import write_bytes, write_json
 from mechicl.sweeps.plan import key_of
 from mechicl.sweeps.store import Store
-from mechicl.sweeps.summary import summarise
 from mechicl.training.interrupts import Stopped, on_signals
+from mechicl.training.monitor import accuracies, measure
 from mechicl.training.options import Options
 from mechicl.training.run import Diverged, resume
+from mechicl.training.trainer import Trainer
 
 _WAIT_FOR_SLURM = 120
+_MORE_EPISODES = 4
 
 
 @dataclass(frozen=True)
 class Job:
     """Calling it again continues the run, so a requeued job needs no state of its own.
+
+    Queued jobs are pickles, so this class and those of its fields must keep their import paths.
 
     ``gpus`` is a local job's CUDA_VISIBLE_DEVICES, which submitit would blank. Slurm sets its own.
     """
@@ -64,9 +72,8 @@ class Job:
             if timed_out and callable(requeue):
                 requeue(signal.SIGUSR2, None)
             # Slurm requeues a job that it pre-empts, but not one that has ended by itself in the meantime.
-            deadline = time.monotonic() + _WAIT_FOR_SLURM * (os.environ.get("SUBMITIT_EXECUTOR") == "slurm")
-            while time.monotonic() < deadline:
-                time.sleep(1)
+            if os.environ.get("SUBMITIT_EXECUTOR") == "slurm":
+                time.sleep(_WAIT_FOR_SLURM)
             sys.exit(stopped.exit_status)
         except Exception as error:
             cause = str(error) if isinstance(error, MechiclError) else f"{type(error).__name__}: {error}"
@@ -87,4 +94,25 @@ class Job:
             status = "finished"
         except Diverged:
             status = "diverged"
-        write_json(self.store.summary_file(key), {"status": status} | summarise(folder, device))
+        write_json(self.store.summary_file(key), {"status": status} | _summarise(folder, device))
+
+
+def _summarise(folder: RunFolder, device: torch.device) -> dict[str, Any]:
+    """Of the last saved state, on four times the episodes of a row of metrics, with ICL by band of label rank."""
+    config = folder.read_config()
+    trainer = Trainer(config, StoredImages.load(folder.images_file), device)
+    seconds = trainer.restore(folder.state_file)
+    network, sampler, episodes = trainer.network, trainer.sampler, _MORE_EPISODES * config.eval_episodes
+    bands = [
+        {"first_rank": ranks[0], "last_rank": ranks[1]} | accuracies(network, sampler, "icl", evaluation, episodes)
+        for ranks, evaluation in icl_by_band(sampler.layout).items()
+    ]
+    return {
+        "steps": trainer.step,
+        "seconds": round(seconds, 1),
+        "parameters": parameters(config, sampler.layout.labels),
+        "flops": trainer.step * flops_per_step(config, sampler.layout.labels),
+        "episodes": episodes,
+        "metrics": measure(network, sampler, episodes),
+        "bands": bands,
+    }

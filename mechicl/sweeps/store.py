@@ -16,7 +16,7 @@ from mechicl.errors import MechiclError
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.storage import read_json, read_tensors, write_tensors
 from mechicl.sweeps.plan import key_of
-from mechicl.training.prepare import Ingredients, characters_for
+from mechicl.training.inputs import RunInputs, characters_for
 
 # What a stage does not depend on. A setting that is missing here costs time, but cannot mix up two runs' inputs.
 _AFTER_IMAGES = (
@@ -89,10 +89,10 @@ class Store:
         """What ``python -m mechicl.train`` would prepare. The first run to need it makes it."""
 
         def prepare(path: Path) -> None:
-            ingredients = Ingredients(config, self.characters(config))
+            inputs = RunInputs(config, self.characters(config))
             encoder = self.encoder_file(config)
-            _made(encoder, lambda path: write_tensors(path, ingredients.encoder(device), {}))
-            ingredients.prepare(device, read_tensors(encoder)[0]).save(path)
+            _made(encoder, lambda path: write_tensors(path, inputs.encoder(device), {}))
+            inputs.prepare(device, read_tensors(encoder)[0]).save(path)
 
         return _made(self._input("images", config, _AFTER_IMAGES), prepare)
 

@@ -1,1 +1,1 @@
-"""Training. Nothing here imports TransformerLens or captum."""
+"""From a config to a run. Nothing here imports TransformerLens or captum."""

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from mechicl.errors import MechiclError
 from mechicl.runs.storage import write_bytes
 
@@ -32,8 +34,6 @@ def describe(row: Row, steps: int) -> str:
 
 
 def save_curves(rows: list[Row], path: Path) -> None:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     loss, accuracy = figure.subplots(1, 2)
     steps = [row["step"] for row in rows]

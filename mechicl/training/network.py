@@ -8,11 +8,11 @@ from jaxtyping import Float, Int
 from torch import Generator, Tensor, nn
 
 from mechicl.config import Config
+from mechicl.model.architecture import Weights, initial_weights, prefixed
 from mechicl.model.encoder import Encoder
 from mechicl.model.fast_encoder import encode
 from mechicl.model.fast_transformer import FastTransformer
 from mechicl.model.recurrent import Recurrent
-from mechicl.model.shape import Weights, initial_weights, prefixed
 from mechicl.runs.images import StoredImages
 from mechicl.seeds import stream
 

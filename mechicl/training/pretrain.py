@@ -8,10 +8,10 @@ from torch import Generator, Tensor
 from mechicl.config import Config
 from mechicl.data.characters import Characters
 from mechicl.data.layout import TRANSFORMS
-from mechicl.data.pixels import PixelBank, first_ids
+from mechicl.data.pixel_bank import PixelBank, first_ids
+from mechicl.model.architecture import D_MODEL
 from mechicl.model.encoder import Encoder
 from mechicl.model.fast_encoder import encode
-from mechicl.model.shape import D_MODEL
 from mechicl.progress import progress
 from mechicl.seeds import stream
 

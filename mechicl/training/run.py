@@ -13,10 +13,10 @@ from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
+from mechicl.training.inputs import RunInputs, characters_for
 from mechicl.training.interrupts import Stopped, on_signals
 from mechicl.training.logs import describe, require_tensorboard, save_curves, tensorboard_log
 from mechicl.training.options import Options
-from mechicl.training.prepare import Ingredients, characters_for
 from mechicl.training.trainer import Trainer, wants_bf16
 
 
@@ -39,14 +39,14 @@ def start(config: Config, out: Path, options: Options, given: Collection[str] = 
     device = _checked_device(config, options)
     characters = characters_for(config)
     config, notice = fitted(config, characters, given)
-    ingredients = Ingredients(config, characters)
+    inputs = RunInputs(config, characters)
     if notice:
         say(notice)
     with folder.locked():
         folder.require_unused()
         folder.write_config(config.anchored())
-        _prepare(folder, ingredients, device, options)
-        del ingredients, characters
+        _prepare(folder, inputs, device, options)
+        del inputs, characters
         _Run(folder, config, device, options).finish(deadline)
     return folder
 
@@ -62,19 +62,19 @@ def resume(path: Path, options: Options, plot: bool = True) -> RunFolder:
     device = _checked_device(config, options)
     with folder.locked():
         if not folder.images_file.exists() and not folder.state_file.exists():
-            _prepare(folder, Ingredients(config), device, options)
+            _prepare(folder, RunInputs(config), device, options)
         _Run(folder, config, device, options).finish(deadline, plot)
     return folder
 
 
-def _prepare(folder: RunFolder, ingredients: Ingredients, device: torch.device, options: Options) -> None:
+def _prepare(folder: RunFolder, inputs: RunInputs, device: torch.device, options: Options) -> None:
     def stop(number: int) -> None:
         raise Stopped(f"Stopped before the first step. To start again: {options.resume_command(folder.path)}", number)
 
-    if names := ingredients.characters.names:
-        folder.write_classes(names, ingredients.layout)
+    if names := inputs.characters.names:
+        folder.write_classes(names, inputs.layout)
     with on_signals(stop):
-        ingredients.prepare(device).save(folder.images_file)
+        inputs.prepare(device).save(folder.images_file)
 
 
 def _checked_device(config: Config, options: Options) -> torch.device:

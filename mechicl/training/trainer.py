@@ -13,17 +13,24 @@ from mechicl.devices import has_bf16
 from mechicl.episodes.batch import Episodes
 from mechicl.episodes.sampler import Sampler
 from mechicl.errors import MechiclError
-from mechicl.model.shape import prefixed, under
+from mechicl.model.architecture import prefixed, under
 from mechicl.progress import say
 from mechicl.runs.images import StoredImages
 from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.seeds import stream
 from mechicl.training.monitor import measure
 from mechicl.training.network import Network
-from mechicl.training.schedule import learning_rate
 from mechicl.training.step import Step
 
 _STEPS_PER_DRAW = 100
+
+
+def learning_rate(config: Config, step: int) -> float:
+    """The rate of the ``step``-th update, counting from 1."""
+    warm_up = step / config.warmup_steps
+    if config.schedule == "inverse-sqrt":
+        return config.learning_rate * min(warm_up, warm_up**-0.5)
+    return config.learning_rate * min(warm_up, 1.0, 4 * (config.steps + 1 - step) / config.steps)
 
 
 def wants_bf16(config: Config, device: torch.device) -> bool:
@@ -67,7 +74,7 @@ class Trainer:
         rng = stream(config.seed, "episodes", number, device=self.device)
         return self.sampler.mixture(n, rng, config.p_bursty, config.p_repeat, config.p_relabel, shift)
 
-    def record(self, seconds: float) -> dict[str, Any]:
+    def record(self, seconds: float = 0.0) -> dict[str, Any]:
         """Adds a row of metrics, with the mean loss since the last."""
         loss = self.update.loss_sum.item() / (self.step - (self.rows[-1]["step"] if self.rows else 0))
         self.update.loss_sum.zero_()

@@ -15,8 +15,8 @@ import mechicl
 from mechicl.config import PRESETS
 from mechicl.devices import configure, has_bf16
 from mechicl.runs.folder import RunFolder
+from mechicl.training.inputs import RunInputs
 from mechicl.training.options import Options
-from mechicl.training.prepare import Ingredients
 from mechicl.training.run import Paused, resume, start
 from mechicl.training.trainer import Trainer
 
@@ -39,7 +39,7 @@ def trainer(recipe, device, precision, compile=False):
         pytest.skip("the device has no bfloat16")
     configure(device)
     config = RECIPES[recipe].override({"precision": precision})
-    return Trainer(config, Ingredients(config).prepare(CPU), device, compile)
+    return Trainer(config, RunInputs(config).prepare(CPU), device, compile)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("bf16", 0.15)])
@@ -66,7 +66,7 @@ def test_on_cuda_a_replayed_graph_follows_eager_steps_and_neither_waits(recipe, 
         training = trainer(recipe, DEVICE, precision, compile)
         for _ in range(5):
             training.advance()
-        first = training.record(0)["loss"]
+        first = training.record()["loss"]
         torch.cuda.set_sync_debug_mode("error")
         try:
             # Far enough to draw new episodes.
@@ -74,7 +74,7 @@ def test_on_cuda_a_replayed_graph_follows_eager_steps_and_neither_waits(recipe, 
                 training.advance()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        losses.append((first, training.record(0)["loss"]))
+        losses.append((first, training.record()["loss"]))
     # PyTorch does not compile recurrent cells, so they are captured as they are.
     assert training.update.captured and (training.update.compiled or recipe == "lstm")
     assert losses[1] == pytest.approx(losses[0], rel=0.05) and losses[1][1] < losses[1][0] - 0.1

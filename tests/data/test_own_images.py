@@ -22,12 +22,16 @@ from mechicl.data.characters import resize
 from mechicl.data.decoding import to_grey
 from mechicl.data.glyphs import draw_glyphs
 from mechicl.data.sources import fitted, load_characters
+from mechicl.runs.folder import RunFolder
 from mechicl.sweeps.driver import fit_to_data
 from mechicl.sweeps.plan import plan
 from mechicl.sweeps.store import Store
 from mechicl.sweeps.studies import Study
+from mechicl.training.inputs import RunInputs
+from mechicl.training.trainer import Trainer
 
 NAMES = ["café", "猫", "Ünï", "a b", "dog.v2", "zebra"]
+CPU = torch.device("cpu")
 COUNTS = [7, 9, 8, 12, 7, 10]
 DRAWINGS = draw_glyphs(40, len(NAMES)).pixels.view(len(NAMES), 20, 40, 40).numpy()
 
@@ -188,12 +192,20 @@ def test_ink_overrides_the_guess_which_is_announced(plain, tmp_path, capsys):
     assert read(negative, ink="dark").pixels.float().mean() < 64
 
 
-def test_data_is_read_as_a_stored_run_read_it(tmp_path):
-    save(tmp_path / "outer", **WAYS["negative"])
-    # What version 0.1 stored for these files.
-    stored = files.read_characters(tmp_path, 28, 7, "dark", plain=True)
-    assert stored.counts.tolist() != read(tmp_path).counts.tolist()
-    assert_same(load_characters(Config(data=str(tmp_path)), stored.fingerprint), stored)
+def test_data_is_read_in_the_format_of_the_stored_run(tmp_path):
+    data = save(tmp_path / "data" / "outer", **WAYS["negative"]).parent
+    config = Config(data=str(data), classes=4, heldout_characters=2, layers=1, encoder_steps=0)
+    first = files.read_characters(data, 28, 7, "dark", plain=True)
+    assert first.counts.tolist() != read(data).counts.tolist()
+    old, borrower, images = RunFolder(tmp_path), RunFolder(tmp_path / "data"), RunInputs(config, first).prepare(CPU)
+    old.write_config(config), images.save(old.images_file), Trainer(config, images, CPU).save_weights(old.model_file)
+    with pytest.raises(MechiclError, match="not the data"):
+        mechicl.load(old.path, data=data)
+    old.config_file.write_text(old.config_file.read_text().replace('"ink": "auto",', ""))
+    assert mechicl.load(old.path, data=data).has_pixels
+    borrower.write_config(borrowing := replace(config, encoder=str(old.path)))
+    assert borrower.data_format() == 1
+    assert_same(RunInputs(borrowing).characters, first)
 
 
 def png_header(side):

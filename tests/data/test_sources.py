@@ -11,10 +11,12 @@ from PIL import Image
 
 from mechicl import MechiclError
 from mechicl.config import PRESETS, Config
-from mechicl.data.download import OMNIGLOT_ZIPS, fetch_omniglot
+from mechicl.data.download import OMNIGLOT_HASHES, fetch_omniglot
+from mechicl.data.files import read_characters
 from mechicl.data.glyphs import draw_glyphs
 from mechicl.data.layout import Layout
-from mechicl.data.pixels import PixelBank, images_per_class
+from mechicl.data.listing import OMNIGLOT_ZIPS
+from mechicl.data.pixel_bank import PixelBank, images_per_class
 from mechicl.data.sources import load_characters
 from mechicl.seeds import stream
 from mechicl.training.pretrain import draw_pairs
@@ -48,6 +50,8 @@ def zipped(unpacked, tmp_path):
 def server(zipped, tmp_path, monkeypatch):
     """Serves the zips on loopback, and yields the list of paths asked for."""
     asked = []
+    for name in OMNIGLOT_ZIPS:
+        monkeypatch.setitem(OMNIGLOT_HASHES, name, read_characters(zipped / name, 8, 1, "dark").fingerprint)
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_request(self, *args):
@@ -82,11 +86,12 @@ def test_omniglot_downloads_once(server, unpacked, capsys):
     assert "Downloading images_background.zip" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("fault", ["truncated", "missing"])
+@pytest.mark.parametrize("fault", ["truncated", "missing", "other images"])
 def test_a_failed_download_is_not_cached(server, zipped, tmp_path, fault):
     second = zipped / OMNIGLOT_ZIPS[1]
     whole = second.read_bytes()
-    second.unlink() if fault == "missing" else second.write_bytes(whole[:500])
+    served = {"truncated": whole[:500], "other images": (zipped / OMNIGLOT_ZIPS[0]).read_bytes()}
+    second.unlink() if fault == "missing" else second.write_bytes(served[fault])
     with pytest.raises(MechiclError, match=r"Could not download.*--data PATH"):
         fetch_omniglot()
     assert [file.name for file in (tmp_path / "cache" / "omniglot").glob("images*")] == [OMNIGLOT_ZIPS[0]]

@@ -1,5 +1,7 @@
 import copy
+import json
 
+import haiku_fixture
 import numpy as np
 import pytest
 import torch
@@ -9,21 +11,24 @@ from torch.testing import assert_close
 import mechicl
 from mechicl import MechiclError
 from mechicl.config import PRESETS
+from mechicl.model.architecture import initial_weights, prefixed
 from mechicl.model.encoder import Encoder, max_pool, same_padding
 from mechicl.model.fast_encoder import encode
 from mechicl.model.fast_transformer import FastTransformer
-from mechicl.model.shape import initial_weights, prefixed
 from mechicl.seeds import stream
-from mechicl.training.prepare import Ingredients
+from mechicl.training.inputs import RunInputs
 
 
-def test_the_reference_logits(reference):
-    model, io = mechicl.load(reference / "haiku_weights.npz"), np.load(reference / "haiku_io.npz")
-    expected = torch.from_numpy(io["logits"])
-    assert_close(model.forward_images(io["images"], io["labels"]), expected, atol=1e-4, rtol=0)
-    assert_close(model(model.tokenize(io["images"], io["labels"])), expected, atol=1e-4, rtol=0)
+def test_the_authors_logits(reference):
+    haiku_fixture.check_against_the_authors(reference)
+
+
+def test_weights_in_the_authors_layout_give_the_recorded_logits(tmp_path):
+    fixture = np.load(haiku_fixture.FILE)
+    logits = haiku_fixture.seeded_logits(json.loads(fixture["shapes"].item()), tmp_path)
+    assert_close(logits, torch.from_numpy(fixture["logits"]), atol=1e-4, rtol=0)
     with pytest.raises(MechiclError, match="tokenize"):
-        mechicl.sample_episodes(model, "icl", 2)
+        mechicl.sample_episodes(mechicl.load(tmp_path / "seeded.npz"), "icl", 2)
 
 
 def test_a_bad_npz_is_refused(tmp_path):
@@ -58,7 +63,7 @@ def test_the_paper_s_initial_scales():
 @pytest.mark.parametrize(("preset", "std"), [("paper", 0.8796), ("paper-28", 0.8796), ("quick", 1)])
 def test_the_initial_scale_of_the_convolutions(preset, std):
     config = PRESETS[preset].override({"data": "glyphs", "classes": 2, "joint": True, "encoder_steps": 0})
-    kernels = [value for value in Ingredients(config).encoder(torch.device("cpu")).values() if value.ndim == 4]
+    kernels = [value for value in RunInputs(config).encoder(torch.device("cpu")).values() if value.ndim == 4]
     scaled = torch.cat([kernel.flatten() * kernel[0].numel() ** 0.5 for kernel in kernels])
     assert scaled.std().item() == pytest.approx(std, rel=0.015)
 

@@ -5,8 +5,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import mechicl
 import probes
 from mechicl.config import PRESETS, Config
+from mechicl.model.cost import flops_per_step, parameters
 from mechicl.model.recurrent import Recurrent
-from mechicl.model.size import flops_per_step, parameters
 from mechicl.seeds import stream
 from mechicl.training.options import Options
 from mechicl.training.run import start

@@ -12,8 +12,8 @@ import mechicl
 from mechicl.config import Config
 from mechicl.data.layout import Layout
 from mechicl.episodes.sampler import Sampler
+from mechicl.model.architecture import initial_weights, prefixed
 from mechicl.model.encoder import Encoder
-from mechicl.model.shape import initial_weights, prefixed
 from mechicl.seeds import stream
 
 PREVIOUS, INDUCTION = "L0H2", "L1H5"

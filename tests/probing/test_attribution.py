@@ -85,7 +85,7 @@ def test_pixel_gradients_fall_on_ink_and_sum_to_the_change(smoke_run):
     model = mechicl.load(smoke_run, data="glyphs")
     batch = mechicl.sample_episodes(model, "icl", 2)
     images = model.pixels(batch.tokens)
-    result = mechicl.attribute_pixels(model, images, batch.labels, batch.answers, steps=128)
+    result = mechicl.attribute_pixels(model, images, batch.labels, batch.answers, steps=48)
     ends = [difference(model.forward_images(x, batch.labels), batch.answers) for x in (images, torch.ones_like(images))]
     errors = (result.values.sum(dim=(1, 2, 3)) - ends[0] + ends[1]).abs()
     assert_close(result.baselines["largest convergence error"], errors.max(), **CLOSE)

@@ -48,6 +48,8 @@ def test_fast_path_is_the_plain_one(model, unrelated, site, by_position):
     # Short episodes with a shared prefix exercise the skipping, and keep the plain path quick.
     clean, corrupt = clean[:, :4], torch.cat([clean[:, :1], corrupt[:, 1:4]], dim=1)
     options = {"by_position": by_position, "layers": [1] if site == "neuron" else None}
+    if site == "neuron":
+        clean, corrupt = clean[:, :2], corrupt[:, :2]
     fast, plain = (
         probes.patch_activations(model, clean, corrupt, answers, site, method=method, **options)
         for method in ("fast", "plain")

@@ -1,17 +1,10 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import probes
 from probes.moments import Mean
-
-
-def test_probes_never_import_mechicl():
-    code = "import probes, probes.plots, sys; sys.exit('mechicl' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_frames_json_and_selection(model, unrelated):

@@ -3,6 +3,9 @@ from torch.testing import assert_close
 
 import mechicl
 from mechicl.analysis.accuracy import accuracy
+from mechicl.data.download import OMNIGLOT_HASHES
+from mechicl.data.files import read_characters
+from mechicl.episodes.evaluations import Evaluation
 from mechicl.episodes.kinds import KINDS
 from mechicl.shipped import SHIPPED
 
@@ -11,7 +14,7 @@ NAMES = {"omniglot-zipf": (12, 1.0), "omniglot-zipf-2l": (2, 1.0), "omniglot-uni
 
 def measured(model, kind, ranks):
     """On episodes that neither the training curves nor the cards have used."""
-    return accuracy(model, kind, ranks, 600, seed=7)
+    return accuracy(model, Evaluation(kind, ranks), 600, seed=7)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -42,7 +45,7 @@ def test_the_control_has_icl_alone_and_no_failure():
 
 
 def test_a_card_gives_the_figures_that_its_checkpoint_gives():
-    row = accuracy(mechicl.load("omniglot-zipf-2l"), "icl", (12_701, 12_800), 2000, seed=0)
+    row = accuracy(mechicl.load("omniglot-zipf-2l"), Evaluation("icl", (12_701, 12_800)), 2000, seed=0)
     card = (SHIPPED / "omniglot-zipf-2l" / "README.md").read_text(encoding="utf-8")
     [line] = [line for line in card.splitlines() if "12,701 to 12,800" in line]
     assert [float(cell.split()[0]) for cell in line.split("|")[3:5]] == pytest.approx(
@@ -50,6 +53,7 @@ def test_a_card_gives_the_figures_that_its_checkpoint_gives():
     )
 
 
+@pytest.mark.slow
 def test_the_table_is_the_shipped_encoder_s_view_of_real_omniglot(omniglot):
     """It also pins the order of the classes, which the table depends on."""
     model = mechicl.load("omniglot-zipf-2l", data=omniglot)
@@ -63,3 +67,9 @@ def test_the_table_is_the_shipped_encoder_s_view_of_real_omniglot(omniglot):
         )
     with pytest.raises(mechicl.MechiclError, match="not the data"):
         mechicl.load("omniglot-zipf-2l", data="glyphs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OMNIGLOT_HASHES)
+def test_the_pinned_hashes_are_real_omniglot_s(omniglot, name):
+    assert read_characters(omniglot / name, 1, 1, "dark").fingerprint == OMNIGLOT_HASHES[name]

@@ -10,7 +10,7 @@ import mechicl
 import probes
 from mechicl.analysis.heads import of_head
 from mechicl.episodes.patterns import position_groups
-from mechicl.model.shape import initial_weights
+from mechicl.model.architecture import initial_weights
 from mechicl.seeds import stream
 
 RESULTS = Path(__file__).parents[2] / "docs" / "results"

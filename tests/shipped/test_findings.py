@@ -4,16 +4,19 @@ import pytest
 import torch
 
 import mechicl
-from mechicl.failure.study import study_band
-from mechicl.failure.subject import Subject
-from mechicl.failure.verdict import causes
+from mechicl.analysis.failure.calibration import Calibration
+from mechicl.analysis.failure.study import study_band
+from mechicl.analysis.failure.verdict import causes
 
 
 @pytest.fixture(scope="module", params=["omniglot-zipf", "omniglot-zipf-2l"])
 def findings(request):
     with torch.no_grad():
-        subject = Subject(mechicl.load(request.param), seed=10)
-        return [study_band(subject, band, 512) for band in (subject.bands[0], subject.anchor, subject.bands[-1])]
+        calibration = Calibration(mechicl.load(request.param), seed=10)
+        return [
+            study_band(calibration, band, 512)
+            for band in (calibration.bands[0], calibration.anchor, calibration.bands[-1])
+        ]
 
 
 def removed(finding, name):

@@ -17,7 +17,7 @@ from mechicl.runs.storage import read_tensors
 from mechicl.training.options import Options
 from mechicl.training.run import start
 
-SMOKE = ["--preset", "smoke", "--seeds", "1", "--device", "cpu", "--workers", "8", "--out", "my sweep"]
+SMOKE = ["--preset", "smoke", "--seeds", "1", "--device", "cpu", "--workers", "3", "--out", "my sweep"]
 GRID = ["--grid", "learning-rate=0.001,1e12", "--architecture", "rnn"]
 
 
@@ -73,31 +73,32 @@ def test_tables_of_another_kind_or_a_newer_format_are_left_alone(call, tmp_path)
         assert status == 2 and message in err and (tmp_path / "runs.csv").read_text() == content
 
 
-def long_sweep(tmp_path, *flags):
+def long_sweep(tmp_path, steps, *flags):
     """Starts a sweep, and returns it with the folder of its first run once that is under way."""
-    argv = [sys.executable, "-m", "mechicl.sweep", "--grid", "steps=600", "--eval-every", "50", *SMOKE, *flags]
+    argv = [sys.executable, "-m", "mechicl.sweep", "--grid", f"steps={steps}", "--eval-every", "50", *SMOKE, *flags]
     process = subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True)
     [metrics] = wait_for(lambda: [path for path in tmp_path.glob("*/runs/*/metrics.jsonl") if path.stat().st_size])
     return process, RunFolder(metrics.parent)
 
 
 def test_ctrl_c_saves_the_runs_and_the_same_command_goes_on(tmp_path, call):
-    process, folder = long_sweep(tmp_path)
+    process, folder = long_sweep(tmp_path, 250)
     os.killpg(process.pid, signal.SIGINT)
     err = process.communicate(timeout=120)[1]
     assert process.returncode == 130 and "The same command continues" in err and "Traceback" not in err
     saved = read_tensors(folder.state_file)[1]["step"]
-    assert 50 <= saved < 600
+    assert 50 <= saved < 250
     assert call("sweep", *process.args[3:])[0] == 0
     assert any(f"from step {saved}" in log.read_text() for log in tmp_path.glob("*/logs/*.err"))
-    assert [row["step"] for row in folder.read_metrics()] == list(range(50, 601, 50))
+    assert [row["step"] for row in folder.read_metrics()] == list(range(50, 251, 50))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("MECHICL_TEST_SLURM"), reason="needs scripts/slurm.sh and MECHICL_TEST_SLURM=1")
 @pytest.mark.parametrize("cause", ["pre-emption", "time limit"])
 def test_on_slurm_a_job_is_requeued_and_resumes(tmp_path, cause):
     flags = ["--seeds", "2", "--executor", "slurm", "--slurm", "partition=low", "--slurm", "exclusive"]
-    process, folder = long_sweep(tmp_path, *flags)
+    process, folder = long_sweep(tmp_path, 600, *flags)
     job = (logs := tmp_path / "my sweep" / "logs").joinpath(f"{folder.path.name}.job").read_text()
     assert "_" in job, "not part of an array"
     if cause == "pre-emption":

@@ -11,7 +11,7 @@ from mechicl import MechiclError
 from mechicl.runs.folder import RunFolder
 from scripts import gpu
 
-LACKED = ("platformdirs", "beartype", "transformer_lens", "captum", "submitit")
+LACKED = ("platformdirs", "beartype", "transformer_lens", "captum", "submitit", "lazy_loader")
 
 
 @pytest.fixture
@@ -33,6 +33,7 @@ def test_training_pauses_resumes_and_draws_its_figure(command, bare, tmp_path):
     assert refused.returncode == 2 and "needs platformdirs" in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_rehearsal_of_the_gpu_script(bare, tmp_path):
     # The other two steps differ from the paper's in their settings alone.
     pieces = [f"--only={piece}" for piece in gpu.PIECES if piece not in ("step-paper-28", "step-frozen")]

@@ -19,7 +19,7 @@ from mechicl.model.fast_encoder import encode
 from mechicl.model.recurrent import Recurrent
 from mechicl.runs.storage import read_tensors
 from mechicl.seeds import stream
-from mechicl.training.prepare import Ingredients
+from mechicl.training.inputs import RunInputs
 from mechicl.training.trainer import Trainer
 from probes.running import last_logits
 
@@ -39,7 +39,7 @@ class OneDevice(TorchDispatchMode):
 
 def trainer(recipe, device, compile=False, **settings):
     config = SMOKE.override(RECIPES[recipe] | settings)
-    return Trainer(config, Ingredients(config).prepare(CPU), torch.device(device), compile)
+    return Trainer(config, RunInputs(config).prepare(CPU), torch.device(device), compile)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -62,7 +62,7 @@ def test_the_probes_stay_on_the_model_s_device_and_never_wait(model):
     assert all(result.values.is_meta for result in results)
 
 
-@pytest.mark.parametrize("recipe", ["frozen", "paper"])
+@pytest.mark.parametrize("recipe", ["frozen", pytest.param("paper", marks=pytest.mark.slow)])
 def test_the_step_compiles_as_one_graph_with_the_eager_gradients(recipe, unchecked):
     training, gradients = trainer(recipe, "cpu"), []
     network, batch = training.network, training.sampler.mixture(4, torch.Generator(), 0.9)
@@ -74,12 +74,12 @@ def test_the_step_compiles_as_one_graph_with_the_eager_gradients(recipe, uncheck
     assert_close(*gradients, atol=2e-3, rtol=1e-2)
 
 
-def test_a_missing_compiler_changes_nothing(command, tmp_path):
+def test_a_missing_compiler_changes_nothing(command, call, tmp_path):
     bare = os.environ | {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     flags = ["--preset", "smoke", "--layers", "1", "--device", "cpu"]
     asked = command("train", *flags, "--compile", "--out", "asked", env=bare)
     assert asked.returncode == 0 and "training goes on without" in asked.stderr
-    command("train", *flags, "--out", "plain")
+    call("train", *flags, "--out", "plain")
     assert_close(*(read_tensors(tmp_path / run / "model.safetensors")[0] for run in ("asked", "plain")), atol=0, rtol=0)
 
 
@@ -112,7 +112,7 @@ def test_the_probes_check_themselves_without_tf32_and_put_it_back(model, unrelat
         seen.append(torch.get_float32_matmul_precision())
         return last_logits(*args)
 
-    monkeypatch.setattr("probes.engine.last_logits", spy)
+    monkeypatch.setattr("probes.fast.engine.last_logits", spy)
     torch.set_float32_matmul_precision("high")
     try:
         probes.patch_activations(model, *unrelated, "z", method="fast")

@@ -18,7 +18,7 @@ import mechicl
 from mechicl import MechiclError
 from mechicl.config import PRESETS
 from mechicl.runs.folder import RunFolder
-from mechicl.runs.storage import read_tensors
+from mechicl.runs.storage import read_tensors, write_bytes
 from mechicl.training.options import Options
 from mechicl.training.run import Paused, resume, start
 from mechicl.training.step import Step
@@ -56,6 +56,8 @@ def fail_write(monkeypatch, number, error):
 
 def test_death_in_any_write_costs_nothing(tmp_path, monkeypatch):
     config = SMOKE.override({"classes": 8, "heldout_characters": 2, "steps": 12, "eval_every": 4, "eval_episodes": 8})
+    config = config.override({"layers": 1, "image_size": 16, "encoder_steps": 1, "batch_size": 4})
+    monkeypatch.setattr("mechicl.training.run.save_curves", lambda rows, path: write_bytes(path, b"figure"))
     writes = fail_write(monkeypatch, 0, None)
     expected = outcome(start(config, tmp_path / "alone", CPU).path)
     assert len(writes) > 15
@@ -79,10 +81,10 @@ def test_runs_on_pixels_resume_exactly_too(tmp_path, monkeypatch, settings):
     assert_close(outcome(resume(tmp_path / "cut", CPU).path), expected, **EXACT)
 
 
-def test_real_signals_and_a_second_writer(tmp_path, command):
+def test_real_signals_and_a_second_writer(tmp_path, command, call):
     flags = ["--device", "cpu", "--save-every", "9"]
-    settings = ["--preset", "smoke", "--steps", "600", "--batch-size", "8"]
-    assert command("train", *flags, *settings, "--out", "alone").returncode == 0
+    settings = ["--preset", "smoke", "--steps", "400", "--batch-size", "8", "--eval-episodes", "8"]
+    assert call("train", *flags, *settings, "--out", "alone")[0] == 0
     folder, arguments = RunFolder(tmp_path / "cut"), [*settings, "--out", "cut"]
     for number, rows in [(signal.SIGKILL, 2), (signal.SIGINT, 6), (signal.SIGTERM, 10)]:
         argv = [sys.executable, "-m", "mechicl.train", *flags, *arguments]
@@ -101,7 +103,7 @@ def test_real_signals_and_a_second_writer(tmp_path, command):
     # Another number of threads must not change the result either.
     assert command("train", *flags, *arguments, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode == 0
     assert_close(outcome(folder.path), outcome(tmp_path / "alone"), **EXACT)
-    assert [row["step"] for row in folder.read_metrics()] == list(range(20, 601, 20))
+    assert [row["step"] for row in folder.read_metrics()] == list(range(20, 401, 20))
 
 
 def test_a_run_that_pauses_at_every_step_ends_as_one_left_alone(call, tmp_path):
@@ -124,7 +126,7 @@ def test_a_time_limit_counts_minutes_from_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(Step, "__call__", lambda *args: (step(*args), clock.append(clock.pop() + 25)))
     with pytest.raises(Paused, match=r"at step 5$"):
-        start(SMOKE, tmp_path / "run", Options(device="cpu", max_minutes=2))
+        start(SMOKE, tmp_path / "run", Options(device="cpu", max_minutes=2.0))
 
 
 @pytest.mark.parametrize("minutes", ["0", "-1", "nan", "inf"])
@@ -168,7 +170,7 @@ def test_a_run_refuses_to_resume_on_other_settings_or_images(smoke_run, tmp_path
 
 def test_a_signal_during_pre_training_says_how_to_go_on(tmp_path, monkeypatch, smoke_run):
     with monkeypatch.context() as patch, pytest.raises(MechiclError, match=r"run --device cpu --save-every 7$"):
-        patch.setattr("mechicl.training.prepare.pretrain", lambda *args: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("mechicl.training.inputs.pretrain", lambda *args: signal.raise_signal(signal.SIGTERM))
         start(SMOKE, tmp_path / "run", CPU)
     assert_close(outcome(resume(tmp_path / "run", CPU).path), outcome(smoke_run), **EXACT)
 

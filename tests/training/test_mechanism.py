@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import mechicl
-from mechicl.training.mechanism import best_head, logit_parts, pattern_scores, trace
+from mechicl.model.fast_transformer import FastTransformer
+from mechicl.training.mechanism import best_head, logit_parts, pattern_scores
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +15,8 @@ def trained():
 
 def traced(model, episodes):
     with torch.no_grad():
-        return trace(model.state_dict(), model.cfg.n_layers, model.token_vectors(episodes.tokens[:, ::2]), episodes)
+        fast = FastTransformer(model.state_dict(), model.cfg.n_layers)
+        return fast.trace(model.token_vectors(episodes.tokens[:, ::2]), episodes.labels)
 
 
 @pytest.mark.parametrize("pattern", ["previous-token", "induction"])

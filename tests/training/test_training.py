@@ -8,11 +8,10 @@ from mechicl import MechiclError
 from mechicl.config import PRESETS, Config
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
+from mechicl.training.inputs import RunInputs
 from mechicl.training.options import Options
-from mechicl.training.prepare import Ingredients
 from mechicl.training.run import start
-from mechicl.training.schedule import learning_rate
-from mechicl.training.trainer import Trainer
+from mechicl.training.trainer import Trainer, learning_rate
 
 SMOKE, CPU = PRESETS["smoke"], torch.device("cpu")
 
@@ -52,14 +51,14 @@ def test_the_paper_preset_trains_its_encoder_and_opens_without_its_data(tmp_path
 @pytest.mark.parametrize(("size", "moved"), [(0, [0, 1, 2, 3, 4]), (2, [2, 3]), (3, [3, 4]), (8, [0, 1, 2, 3, 4])])
 def test_an_episode_shares_batch_norm_with_its_group_alone(size, moved):
     config = SMOKE.override({"joint": True, "encoder_steps": 0, "classes": 4, "norm_episodes": size})
-    network, images = Trainer(config, Ingredients(config).prepare(CPU), CPU).network, torch.rand(5, 9, 28, 28)
+    network, images = Trainer(config, RunInputs(config).prepare(CPU), CPU).network, torch.rand(5, 9, 28, 28)
     change = network.vectors(images) - network.vectors(images.index_fill(0, torch.tensor(3), 1))
     assert (change.abs().amax(dim=(1, 2)) > 1e-2).nonzero().flatten().tolist() == moved
 
 
 def test_the_benchmark_s_baseline_is_the_same_model():
     config = PRESETS["paper-28"].override({"data": "glyphs", "classes": 6, "layers": 2, "precision": "fp32"})
-    trainer = Trainer(config, Ingredients(config).prepare(CPU), CPU)
+    trainer = Trainer(config, RunInputs(config).prepare(CPU), CPU)
     batch = trainer.draw(0)[:4]
     images = trainer.network.fetch(batch.tokens, torch.Generator())
     plain = PlainModel(trainer.network)(images, batch.labels)[:, -1]
@@ -77,7 +76,7 @@ def test_one_image_a_class_varies_by_its_noise_alone(tmp_path, exemplars, noise,
 
 
 def test_one_bit_pixels_are_stored_packed_and_come_back_whole(tmp_path):
-    images = Ingredients(SMOKE.override({"joint": True})).prepare(CPU)
+    images = RunInputs(SMOKE.override({"joint": True})).prepare(CPU)
     images.characters.pixels.copy_((images.characters.pixels > 128) * 255)
     images.save(tmp_path / "images")
     assert (tmp_path / "images").stat().st_size < images.characters.pixels.numel() / 3
@@ -86,13 +85,11 @@ def test_one_bit_pixels_are_stored_packed_and_come_back_whole(tmp_path):
 
 def test_a_borrowed_encoder_must_not_have_seen_the_held_out_characters(smoke_run):
     borrowing = SMOKE.override({"encoder": str(smoke_run), "seed": 9})
-    assert_close(
-        Ingredients(borrowing).prepare(CPU).encoder, StoredImages.load(smoke_run / "images.safetensors").encoder
-    )
+    assert_close(RunInputs(borrowing).prepare(CPU).encoder, StoredImages.load(smoke_run / "images.safetensors").encoder)
     with pytest.raises(MechiclError, match="--heldout-characters 6 or fewer"):
-        Ingredients(borrowing.override({"heldout_characters": 7}))
+        RunInputs(borrowing.override({"heldout_characters": 7}))
     with pytest.raises(MechiclError, match="other data"):
-        Ingredients(borrowing.override({"encoder": "omniglot-zipf"}))
+        RunInputs(borrowing.override({"encoder": "omniglot-zipf"}))
 
 
 def test_bf16_needs_the_instructions(monkeypatch, smoke_run):
@@ -106,12 +103,12 @@ def test_bf16_needs_the_instructions(monkeypatch, smoke_run):
 def test_bf16_learns_a_small_task_as_well(monkeypatch):
     monkeypatch.setattr("mechicl.training.trainer.has_bf16", lambda device: True)
     config = SMOKE.override({"encoder_steps": 60, "steps": 250, "batch_size": 16, "eval_episodes": 256})
-    images, rows = Ingredients(config).prepare(CPU), []
+    images, rows = RunInputs(config).prepare(CPU), []
     for precision in ("fp32", "bf16"):
         trainer = Trainer(config.override({"precision": precision}), images, CPU)
         while trainer.step < config.steps:
             trainer.advance()
-        rows.append(trainer.record(0))
+        rows.append(trainer.record())
     assert rows[1]["loss"] == pytest.approx(rows[0]["loss"], rel=0.02)
     assert rows[1]["iwl_common_full"] > max(0.7, rows[0]["iwl_common_full"] - 0.05)
 
@@ -119,12 +116,12 @@ def test_bf16_learns_a_small_task_as_well(monkeypatch):
 def test_bf16_follows_fp32(monkeypatch):
     monkeypatch.setattr("mechicl.training.trainer.has_bf16", lambda device: True)
     config = SMOKE.override({"joint": True, "batch_size": 8, "eval_episodes": 2})
-    images, losses = Ingredients(config).prepare(CPU), []
+    images, losses = RunInputs(config).prepare(CPU), []
     for precision in ("fp32", "bf16"):
         trainer = Trainer(config.override({"precision": precision}), images, CPU)
         for _ in range(15):
             trainer.advance()
-        losses.append(trainer.record(0)["loss"])
+        losses.append(trainer.record()["loss"])
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.03)
 
 

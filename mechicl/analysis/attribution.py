@@ -1,0 +1,45 @@
+"""Splitting the logit difference among a model's parts or its inputs."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+import probes
+from mechicl.episodes.batch import Episodes
+from mechicl.errors import MechiclError
+from mechicl.model.hooked import HookedModel
+
+
+def attribute(model: HookedModel, batch: Episodes, by: str, steps: int) -> probes.Result:
+    """By ``pixel``, ``token`` or ``lens``, or as ``probes.attribute_logits`` splits."""
+    if by == "pixel":
+        if not model.has_pixels:
+            raise MechiclError(f"{model.cfg.model_name} holds embeddings, not pixels: add --data {model.config.data}.")
+        return attribute_pixels(model, model.pixels(batch.tokens), batch.labels, batch.answers, steps=steps)
+    if by == "token":
+        return probes.attribute_tokens(model, batch.tokens, batch.answers, steps=steps)
+    if by == "lens":
+        return probes.logit_lens(model, batch.tokens, batch.answers)
+    return probes.attribute_logits(model, batch.tokens, batch.answers, by)
+
+
+def attribute_pixels(
+    model: HookedModel,
+    images: Float[Tensor, "episode 9 row column"],
+    labels: Int[Tensor, "episode label"],
+    answers: Int[Tensor, "episode 2"],
+    *,
+    steps: int = 64,
+) -> probes.Result:
+    """Each pixel's part in the logit difference, on the way from blank paper to the images, with the labels fixed.
+
+    Takes the arguments of ``model.forward_images``. The axes are episode, image, row and column. The baselines are the
+    mean ``total`` that an episode's pixels should sum to, and the convergence errors.
+    """
+    images, labels = model.checked_images(images, labels)
+
+    def logits_of(pixels: Tensor, rows: slice) -> Tensor:
+        return model.logits_from_stream(model.embed_images(pixels, labels[rows]))
+
+    axes = "episode", "image", "row", "column"
+    return probes.attribute_inputs(model, logits_of, images, torch.ones_like(images), answers, axes, steps=steps)

@@ -1,0 +1,79 @@
+"""A model, with what the study of its failure must know before it looks at the episodes that it reports on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mechicl.analysis.heads import head_scores, ranked_heads
+from mechicl.data.layout import Ranks
+from mechicl.episodes.batch import Episodes
+from mechicl.model.hooked import HookedModel
+from mechicl.model.sampling import sample_episodes
+from mechicl.seeds import stream
+
+BATCH = 128
+_CALIBRATION_EPISODES = 512
+_IMAGES_PER_PROTOTYPE = 4
+
+
+@dataclass(frozen=True)
+class Band:
+    """Labels of like frequency. ``ranks`` is None for the held-out classes' labels, which training never shows."""
+
+    ranks: Ranks | None
+    labels: range
+
+    @property
+    def name(self) -> str:
+        return f"{self.ranks[0]:,} to {self.ranks[1]:,}" if self.ranks else "never trained"
+
+
+class Calibration:
+    """Everything here comes from the episodes of ``seed``. Results are measured on those of ``seed + 1``."""
+
+    def __init__(self, model: HookedModel, seed: int) -> None:
+        self.model, self.seed, self.layout = model, seed, model.sampler.layout
+        self.bands = [Band(ranks, self.layout.labels_at(ranks)) for ranks in self.layout.label_bands()]
+        self.unseen = Band(None, range(self.layout.trained_labels, self.layout.labels))
+        self.anchor = next(band for band in self.bands if band.ranks == self.layout.middle_ranks())
+        batch = sample_episodes(model, "icl", _CALIBRATION_EPISODES, seed=seed, label_ranks=self.anchor.ranks)
+        self.induction_heads = ranked_heads(head_scores(model, batch, "induction"))
+
+    def episodes(self, band: Band, n: int, seed: int, draw: str = "labels") -> Episodes:
+        """For one seed, every band and draw has the same images in the same order."""
+        rng = stream(seed, draw, band.ranks, device=self.model.cfg.device)
+        labels = self.model.sampler.two_of(band.labels, n, rng, "labels")
+        return sample_episodes(self.model, "icl", n, seed=seed).relabelled(labels)
+
+    @cached_property
+    def induction(self) -> dict[int, Bool[Tensor, " head"]]:
+        """For each layer that has induction heads, which they are."""
+        chosen = [head in self.induction_heads for head in self.model.all_head_labels()]
+        masks = torch.tensor(chosen, device=self.model.cfg.device).view(self.model.cfg.n_layers, -1)
+        return {layer: mask for layer, mask in enumerate(masks) if mask.any()}
+
+    @cached_property
+    def prior(self) -> Float[Tensor, " label"]:
+        """Each label's mean logit over ICL episodes: its output bias, and whatever else acts as one."""
+        everything = Band(None, range(self.layout.trained_labels))
+        tokens = self.episodes(everything, _CALIBRATION_EPISODES, self.seed).tokens
+        sums = [self.model.query_logits(part).sum(dim=0) for part in tokens.split(BATCH)]
+        return torch.stack(sums).sum(dim=0) / len(tokens)
+
+    @cached_property
+    def prototypes(self) -> Float[Tensor, "trained_class d_model"]:
+        """The mean embedding of a few images of each training class."""
+        starts, counts = (
+            part[: self.layout.trained, None] for part in (self.model.sampler.starts, self.model.sampler.counts)
+        )
+        tokens = starts + torch.arange(_IMAGES_PER_PROTOTYPE, device=starts.device) % counts
+        return self.model.token_vectors(tokens).mean(dim=1)
+
+    def resemblance(self, images: Float[Tensor, "n d_model"]) -> Float[Tensor, "n trained_class"]:
+        """Cosine similarity, about the mean image."""
+        centre = self.prototypes.mean(dim=0)
+        return F.normalize(images - centre, dim=1) @ F.normalize(self.prototypes - centre, dim=1).T

@@ -1,0 +1,173 @@
+"""Repairs at inference time, and what any repair costs in IWL."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechicl.analysis.accuracy import episodes_of
+from mechicl.analysis.failure.calibration import BATCH, Calibration
+from mechicl.analysis.failure.reruns import Pass
+from mechicl.analysis.intervals import Bootstrap, Estimate
+from mechicl.episodes.batch import Episodes, interleave
+from mechicl.episodes.evaluations import evaluations, score
+from mechicl.errors import MechiclError
+from mechicl.model.hooked import HookedModel
+from mechicl.progress import progress
+from probes import last_logits
+
+Logits = Float[Tensor, "n label"]
+Answerer = Callable[[Tensor], list[Tensor]]
+"""From tokens to the logits under each setting of a repair."""
+
+IWL_BUDGET = 0.05
+_BLENDS = (0.25, 0.5, 0.75, 1.0)
+_GAINS = (1.5, 2.0, 3.0, 5.0)
+_BONUSES = (0.5, 1.0, 1.5, 2.0, 3.0, 5.0)
+
+DESCRIPTION = (
+    "Rerouting runs the model again with middle-rank labels standing in for the context's, and lifts each label "
+    "to its stand-in's logit, or a share of the way. The baselines: amplify multiplies the induction heads' output, "
+    "bonus adds a constant for each time that a label is in the context, and mask forbids all other labels."
+)
+
+
+def rerouted(calibration: Calibration, tokens: Int[Tensor, "n 17"], blends: tuple[float, ...]) -> list[Logits]:
+    """If the failure is a copy that works for some labels only, then copying by way of those labels must mend it."""
+    context, pool = tokens[:, 1::2], calibration.anchor.labels
+    stand_ins = pool.start + (context[:, :, None] == context[:, None]).int().argmax(dim=2) % len(pool)
+    logits = calibration.model.query_logits(tokens)
+    lent = calibration.model.query_logits(interleave(tokens[:, ::2], stand_ins)).gather(1, stand_ins)
+    own = logits.gather(1, context)
+    return [logits.scatter(1, context, own + blend * (lent - own).clamp(min=0)) for blend in blends]
+
+
+def with_bonus(model: HookedModel, tokens: Int[Tensor, "n 17"], bonuses: tuple[float, ...]) -> list[Logits]:
+    """The baseline that favours the context's labels without any help from the model."""
+    logits, context = model.query_logits(tokens), tokens[:, 1::2]
+    return [logits.scatter_add(1, context, logits.new_full(context.shape, bonus)) for bonus in bonuses]
+
+
+def amplified(calibration: Calibration, tokens: Int[Tensor, "n 17"], gains: tuple[float, ...]) -> list[Logits]:
+    """Multiplies the induction heads' output at the query."""
+
+    def amplify(heads: Tensor, gain: float, z: Tensor) -> Tensor:
+        z = z.clone()
+        z[:, -1, heads] *= gain
+        return z
+
+    names = {f"blocks.{layer}.attn.hook_z": heads for layer, heads in calibration.induction.items()}
+    edits = [[(name, partial(amplify, heads, gain)) for name, heads in names.items()] for gain in gains]
+    with Pass(calibration.model, tokens).query_again() as query:
+        return [last_logits(calibration.model, query, each) for each in edits]
+
+
+def masked(model: HookedModel, tokens: Int[Tensor, "n 17"]) -> list[Logits]:
+    """The baseline that forbids every label outside the context."""
+    logits, context = model.query_logits(tokens), tokens[:, 1::2]
+    return [torch.full_like(logits, -torch.inf).scatter(1, context, logits.gather(1, context))]
+
+
+@dataclass(frozen=True)
+class Point:
+    """Full-output ICL accuracy, averaged over the bands of trained labels, and IWL on the ten commonest classes."""
+
+    repair: str
+    setting: float | str | None
+    icl: Estimate
+    iwl: Estimate
+    by_band: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Repairs:
+    """``two_choice`` is the unrepaired model's, averaged over the bands."""
+
+    points: list[Point]
+    two_choice: float
+
+    @property
+    def rerouted(self) -> Point:
+        return next(point for point in self.points if (point.repair, point.setting) == ("reroute", 1))
+
+    @property
+    def unrepaired(self) -> Point:
+        return self.points[0]
+
+    @property
+    def target(self) -> float:
+        """Halfway from the unrepaired model's full-output accuracy to its two-choice accuracy."""
+        return (self.unrepaired.icl.value + self.two_choice) / 2
+
+    def meets_target(self, point: Point) -> bool:
+        return point.icl.value >= self.target and point.iwl.value >= self.unrepaired.iwl.value - IWL_BUDGET
+
+
+def measure_repairs(
+    model: HookedModel, episodes: int = 512, seed: int = 0, retrained: Mapping[str, HookedModel] | None = None
+) -> Repairs:
+    """Full-output ICL against IWL for rerouting, for three baselines, and for models retrained on the same task.
+
+    Heads are found on the episodes of ``seed``, and every figure comes from those of ``seed + 1``.
+    """
+    return compare_repairs(Calibration(model, seed), episodes, retrained or {})
+
+
+@torch.no_grad()
+def compare_repairs(calibration: Calibration, episodes: int, retrained: Mapping[str, HookedModel]) -> Repairs:
+    model, seed = calibration.model, calibration.seed
+    if not calibration.induction_heads:
+        raise MechiclError(
+            f"{model.cfg.model_name} has no induction heads, so nothing to repair: use a checkpoint with ICL."
+        )
+    for name, other in retrained.items():
+        if _task(other) != _task(model):
+            raise MechiclError(
+                f"{name} cannot be compared with {model.cfg.model_name}: give a run with the same --data, --classes, "
+                "--heldout-characters, --labels-per-class, --alpha and --p-bursty."
+            )
+    measure = partial(_measure, n=episodes, seed=seed + 1)
+    with progress("Measuring the repairs", None):
+        points = measure(calibration, "none", (None,), partial(_plain, model))
+        points += measure(calibration, "reroute", _BLENDS, partial(rerouted, calibration, blends=_BLENDS))
+        points += measure(calibration, "amplify", _GAINS, partial(amplified, calibration, gains=_GAINS))
+        points += measure(calibration, "bonus", _BONUSES, partial(with_bonus, model, bonuses=_BONUSES))
+        [mask] = measure(calibration, "mask", (None,), partial(masked, model))
+        for name, other in retrained.items():
+            points += measure(Calibration(other, seed), "retrain", (name,), partial(_plain, other))
+    # Masking an ICL episode is two-choice scoring.
+    return Repairs([*points, mask], mask.icl.value)
+
+
+def _task(model: HookedModel) -> tuple[object, ...]:
+    return model.data_fingerprint, model.sampler.layout, model.config.alpha, model.config.p_bursty
+
+
+def _plain(model: HookedModel, tokens: Int[Tensor, "n 17"]) -> list[Logits]:
+    return [model.query_logits(tokens)]
+
+
+def _measure(
+    calibration: Calibration, name: str, settings: tuple[float | str | None, ...], answer: Answerer, n: int, seed: int
+) -> list[Point]:
+    def right(episodes: Episodes, labels_per_class: int = 1) -> Tensor:
+        hits = [
+            torch.stack([score(logits, part, labels_per_class).full for logits in answer(part.tokens)])
+            for part in episodes.split(BATCH)
+        ]
+        return torch.cat(hits, dim=1).float()
+
+    layout, batches = calibration.layout, [calibration.episodes(band, n, seed) for band in calibration.bands]
+    iwl_common = evaluations(layout)["iwl_common"]
+    common = episodes_of(calibration.model, iwl_common, n, seed)
+    in_context = torch.stack([right(batch) for batch in batches], dim=1)
+    in_weights = right(common, iwl_common.synonyms(layout))
+    pooled, classes = Bootstrap(Episodes.join(batches), layout, "icl", seed), Bootstrap(common, layout, "iwl", seed)
+    points = []
+    for setting, icl, iwl in zip(settings, in_context, in_weights, strict=True):
+        by_band = {band.name: hits.mean().item() for band, hits in zip(calibration.bands, icl, strict=True)}
+        points.append(Point(name, setting, pooled.mean(icl.flatten()), classes.mean(iwl), by_band))
+    return points

@@ -1,0 +1,57 @@
+"""What the figures of an explanation amount to, in words."""
+
+from mechicl.analysis.failure.interventions import TOGETHER
+from mechicl.analysis.failure.study import LEAST_GAP, LEAST_ICL, Explanation, Finding, has_icl
+
+_LEAST_SHARE = 0.2
+
+
+def causes(finding: Finding) -> list[str]:
+    """The explanations, strongest first, that remove a fifth of the gap or more, clear of zero and of the control."""
+    effects = {name: effect for name, effect in finding.effects.items() if name != TOGETHER}
+    clear = [name for name, effect in effects.items() if min(effect.removed.low, effect.net.low) > 0]
+    supported = [name for name in clear if effects[name].removed.value >= _LEAST_SHARE]
+    return sorted(supported, key=lambda name: -effects[name].removed.value)
+
+
+def verdict(explanation: Explanation) -> list[str]:
+    """One statement for each band, or a single one for a model with nothing to explain."""
+    *trained, unseen = findings = explanation.findings
+    if not any(has_icl(finding.two_choice) for finding in trained):
+        best = max((finding.two_choice for finding in trained), key=lambda estimate: estimate.value)
+        return [
+            f"This model shows no in-context learning (two-choice accuracy {best} at best), "
+            "so there is no selection failure to explain."
+        ]
+    widest = max(finding.gap.value for finding in trained if finding.two_choice.value >= LEAST_ICL)
+    if widest < LEAST_GAP:
+        return [
+            f"This model shows no selection failure: on trained labels its two scorings differ by {widest:.2f} at "
+            f"most. Labels that it never trained on get {unseen.two_choice.value:.2f} by two-choice and "
+            f"{unseen.full.value:.2f} by full output."
+        ]
+    lines = [f"Labels {_named(finding)}: {_judge(finding)}" for finding in findings]
+    if not explanation.induction_heads:
+        lines.append("No head scores as an induction head, so the tests of the match and the copy changed nothing.")
+    elif next(finding for finding in findings if finding.band == explanation.anchor).effects:
+        lines.append(
+            f"Ranks {explanation.anchor} fail too. The match, the copy and suppression are measured against those "
+            "ranks, so their tests cannot see a fault that all ranks share."
+        )
+    return lines
+
+
+def _named(finding: Finding) -> str:
+    return f"of rank {finding.band}" if finding.band[0].isdigit() else finding.band
+
+
+def _judge(finding: Finding) -> str:
+    if finding.two_choice.value < LEAST_ICL:
+        return f"no in-context answer to select (two-choice {finding.two_choice.value:.2f})."
+    if finding.gap.value < LEAST_GAP:
+        return f"no failure (a gap of {finding.gap.value:.2f})."
+    if not finding.effects:
+        return f"too few episodes to tell (two-choice {finding.two_choice}, and a gap of {finding.gap})."
+    shares = ", ".join(f"{name} {finding.effects[name].removed.value:.0%}" for name in causes(finding))
+    found = f"Share removed by undoing each supported cause: {shares}."
+    return f"a gap of {finding.gap.value:.2f}. {found if shares else 'No tested explanation accounts for it.'}"

@@ -1,0 +1,39 @@
+"""Every study of one model, as the report shows them."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from mechicl.analysis.accuracy import Accuracy, measure_accuracy
+from mechicl.analysis.circuits import CircuitStudy, study_circuit
+from mechicl.analysis.failure.calibration import Calibration
+from mechicl.analysis.failure.repairs import Repairs, compare_repairs
+from mechicl.analysis.failure.study import Explanation, explain, has_icl
+from mechicl.model.hooked import HookedModel
+from mechicl.progress import say
+from probes import NoGap
+
+# The searches and the repairs run the model many times, so they get fewer episodes.
+MOST_CIRCUIT_EPISODES, MOST_REPAIR_EPISODES = 70, 128
+
+
+@dataclass(frozen=True)
+class Overview:
+    calibration: Calibration
+    episodes: int
+    accuracy: list[Accuracy]
+    explanation: Explanation
+    circuits: list[CircuitStudy]
+    repairs: Repairs | None
+
+
+def study_model(model: HookedModel, episodes: int, seed: int) -> Overview:
+    calibration, accuracy = Calibration(model, seed), measure_accuracy(model, episodes, seed + 1)
+    explanation, circuits, repairs = explain(calibration, episodes), [], None
+    if any(has_icl(finding.two_choice) for finding in explanation.findings):
+        for counterfactual in ("swap-labels", "swap-images"):
+            say(f"Finding the circuit under {counterfactual} ...")
+            with suppress(NoGap):
+                circuits.append(study_circuit(model, counterfactual, min(episodes, MOST_CIRCUIT_EPISODES), seed))
+    if explanation.induction_heads and any(finding.effects for finding in explanation.findings):
+        repairs = compare_repairs(calibration, min(episodes, MOST_REPAIR_EPISODES), {})
+    return Overview(calibration, episodes, accuracy, explanation, circuits, repairs)

@@ -1,0 +1,41 @@
+"""Activation patching at any site, or of every head and MLP as one table."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+import probes
+from mechicl.episodes.counterfactuals import Pairs
+from mechicl.model.hooked import HookedModel
+from mechicl.progress import say
+
+
+def patch_site(model: HookedModel, pairs: Pairs, site: str, normalize: bool, **options: Any) -> probes.Result:
+    """``site`` may be ``components``. Where the two runs differ too little to normalise by, the values are raw."""
+    if site == "components":
+        patch = partial(patch_components, model, pairs, **options)
+    else:
+        patch = partial(probes.patch_activations, model, *pairs.arguments, site, **options)
+    try:
+        return patch(normalize=normalize)
+    except probes.NoGap:
+        name = model.cfg.model_name
+        say(f"{name} does not tell these episodes from their counterfactuals, so the values below are raw.")
+        return patch(normalize=False)
+
+
+def patch_components(
+    model: HookedModel, pairs: Pairs, by_position: bool | None = None, **options: Any
+) -> probes.Result:
+    """``probes.patch_activations`` for the heads' ``z`` and the MLPs' outputs, joined along a component axis."""
+    heads, mlps = (
+        probes.patch_activations(model, *pairs.arguments, site, by_position=bool(by_position), **options)
+        for site in ("z", "mlp_out")
+    )
+    values, low, high = (
+        torch.cat([getattr(heads, part), getattr(mlps, part)[..., None]], dim=-1) for part in ("values", "low", "high")
+    )
+    names = [*(f"H{head}" for head in heads.axes["head"]), "MLP"]
+    return replace(heads, axes=mlps.axes | {"component": names}, values=values, low=low, high=high)

@@ -1,0 +1,76 @@
+"""What the commands that study a checkpoint share."""
+
+import argparse
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mechicl.cli.command import Parser
+from mechicl.config import MAX_SEED
+from mechicl.episodes.kinds import COUNTERFACTUALS
+from mechicl.errors import MechiclError
+from mechicl.shipped import shipped_names
+
+if TYPE_CHECKING:
+    from mechicl.model.hooked import HookedModel
+
+DEFAULT_CHECKPOINT = "omniglot-zipf"
+_MAX_EPISODES = 100_000
+
+
+class CheckpointParser(Parser):
+    """With ``episodes``, it has ``--episodes`` and ``--seed``. With ``figure``, it has ``--out`` for one."""
+
+    def __init__(self, command: str, description: str | None, episodes: int = 0, figure: bool = False) -> None:
+        super().__init__(command, description)
+        help = f"{', '.join(shipped_names())} or a run folder (default: %(default)s)"
+        self.add_argument("--checkpoint", default=DEFAULT_CHECKPOINT, help=help)
+        self.add_argument("--step", type=int, help="open the run's snapshot of this step")
+        if episodes:
+            self.add_number("--episodes", episodes, 2, _MAX_EPISODES, "episodes behind each figure")
+            self.add_number("--seed", 0, 0, MAX_SEED, "seed of the episodes")
+        if figure:
+            help = "the figure's file, ending in .png, .svg or .pdf (default: %(default)s)"
+            self.add_argument("--out", type=_figure_path, default=f"{command}.png", metavar="FILE", help=help)
+
+    def add_label_ranks(self) -> None:
+        help = "frequency ranks of the episodes' labels; 1 is the commonest (default: 800 1200, if the model has them)"
+        self.add_argument("--label-ranks", type=int, nargs=2, metavar=("FIRST", "LAST"), help=help)
+
+    def add_counterfactual(self, choices: Iterable[str] = COUNTERFACTUALS) -> None:
+        help = "what differs from the clean episode (default: %(default)s)"
+        self.add_argument("--counterfactual", choices=list(choices), default="swap-labels", help=help)
+
+
+def _figure_path(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a figure's file: give a name that ends in .png, .svg or .pdf")
+    return path
+
+
+@contextmanager
+def opened(args: argparse.Namespace, probing: bool = True) -> Iterator["HookedModel"]:
+    """Yields the model, and fills in the flags whose defaults depend on it. A probe's refusal becomes the command's."""
+    from mechicl.devices import configure
+    from mechicl.model.recurrent import RecurrentModel
+    from mechicl.runs.loading import load
+    from probes import ProbeError
+
+    model = load(args.checkpoint, step=args.step, device=args.device, data=getattr(args, "data", None))
+    if probing and isinstance(model, RecurrentModel):
+        model.refuse_probing()
+    configure(model.embed.W_E.device)
+    args.device = model.cfg.device
+    if "label_ranks" in args:
+        args.label_ranks = tuple(args.label_ranks or model.sampler.layout.middle_ranks())
+    try:
+        yield model
+    except ProbeError as error:
+        raise MechiclError(str(error)) from error
+
+
+def provenance(args: argparse.Namespace, *flags: str) -> dict[str, Any]:
+    """The flags that a JSON result records."""
+    return {flag: getattr(args, flag) for flag in ("checkpoint", "step", "episodes", "seed", "device", *flags)}

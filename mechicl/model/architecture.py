@@ -1,0 +1,99 @@
+"""The paper's dimensions, position code and initial weights."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Generator, Tensor, nn
+
+from mechicl.config import Config
+from mechicl.episodes.batch import POSITIONS
+
+D_MODEL = 64
+N_HEADS = 8
+D_HEAD = D_MODEL // N_HEADS
+D_MLP = 256
+EPS = 1e-5
+
+Weights = dict[str, Tensor]
+"""Tensors under TransformerLens's names and in its shapes, with the ResNet's under ``encoder.``."""
+
+# The standard deviation of a unit normal that is cut off at ±2.
+_TRUNCATED_STD = 0.87962566
+
+
+@dataclass
+class ModelConfig:
+    """What TransformerLens reads from ``model.cfg``. It is not frozen because its tools switch the ``use_`` flags."""
+
+    n_layers: int
+    d_vocab: int
+    model_name: str = "mechicl"
+    n_heads: int = N_HEADS
+    d_model: int = D_MODEL
+    d_head: int = D_HEAD
+    d_mlp: int = D_MLP
+    n_ctx: int = POSITIONS
+    eps: float = EPS
+    act_fn: str = "gelu_new"
+    normalization_type: str = "LN"
+    positional_embedding_type: str = "standard"
+    attention_dir: str = "causal"
+    attn_only: bool = False
+    n_key_value_heads: int | None = None
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+    use_attn_result: bool = False
+    use_split_qkv_input: bool = False
+    use_hook_mlp_in: bool = False
+
+    @property
+    def d_vocab_out(self) -> int:
+        return self.d_vocab
+
+
+def sinusoids() -> Float[Tensor, "position d_model"]:
+    angles = torch.arange(POSITIONS)[:, None] * 30.0 ** (-torch.arange(0, D_MODEL, 2) / D_MODEL)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+def truncated_normal(shape: tuple[int, ...], sigma: float, rng: Generator, rescaled: bool = True) -> Tensor:
+    """A normal cut off at ±2σ, ``rescaled`` to a std of σ. Haiku's ``TruncatedNormal`` is not, so has 0.88 σ."""
+    return nn.init.trunc_normal_(torch.empty(shape), generator=rng) * (sigma / _TRUNCATED_STD if rescaled else sigma)
+
+
+def initial_weights(config: Config, labels: int, rng: Generator) -> Weights:
+    """The Transformer before training. Linear weights have variance 1/fan-in.
+
+    The quick scales enlarge the label embeddings, and shrink the outputs of all MLPs and of attention past the second
+    layer, so that a deep model starts close to the two layers that induction needs.
+    """
+    quick = config.init == "quick"
+    damping = 0.1 if quick else 1.0
+
+    def linear(*shape: int, fan_in: int = D_MODEL) -> Tensor:
+        return truncated_normal(shape, fan_in**-0.5, rng)
+
+    weights = {"embed.W_E": truncated_normal((labels, D_MODEL), 0.3 if quick else 0.02, rng, rescaled=quick)}
+    for layer in range(config.layers):
+        block = {f"attn.W_{part}": linear(N_HEADS, D_MODEL, D_HEAD) for part in "QKV"}
+        block |= {f"attn.b_{part}": torch.zeros(N_HEADS, D_HEAD) for part in "QKV"}
+        block |= {name: torch.zeros(D_MODEL) for name in ("attn.b_O", "mlp.b_out", "ln1.b", "ln2.b")}
+        block |= {name: torch.ones(D_MODEL) for name in ("ln1.w", "ln2.w")}
+        block["attn.W_O"] = linear(N_HEADS, D_HEAD, D_MODEL) * (1.0 if layer < 2 else damping)
+        block["mlp.W_in"], block["mlp.b_in"] = linear(D_MODEL, D_MLP), torch.zeros(D_MLP)
+        block["mlp.W_out"] = linear(D_MLP, D_MODEL, fan_in=D_MLP) * damping
+        weights |= {f"blocks.{layer}.{name}": value for name, value in block.items()}
+    weights["ln_final.w"], weights["ln_final.b"] = torch.ones(D_MODEL), torch.zeros(D_MODEL)
+    weights["unembed.W_U"] = weights["embed.W_E"].T.contiguous() if config.copy_output else linear(D_MODEL, labels)
+    weights["unembed.b_U"] = torch.zeros(labels)
+    return weights
+
+
+def under(prefix: str, tensors: Weights) -> Weights:
+    """The tensors whose names start with ``prefix``, without it."""
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
+def prefixed(prefix: str, tensors: Weights) -> Weights:
+    return {prefix + name: value for name, value in tensors.items()}

@@ -1,0 +1,67 @@
+"""Seeded episodes over a model's classes."""
+
+from mechicl.data.layout import Ranks
+from mechicl.episodes.batch import Episodes
+from mechicl.episodes.counterfactuals import Pairs, counterfactual_of
+from mechicl.episodes.kinds import COUNTERFACTUALS
+from mechicl.episodes.sampler import Sampler
+from mechicl.errors import MechiclError
+from mechicl.model.episode_model import EpisodeModel
+from mechicl.seeds import stream
+
+
+def _sampler_of(model: EpisodeModel) -> Sampler:
+    if not isinstance(model, EpisodeModel):
+        raise MechiclError(f"Episodes are sampled from a model, not from {model!r}: open one with mechicl.load.")
+    return model.sampler
+
+
+def sample_episodes(
+    model: EpisodeModel,
+    kind: str,
+    n: int,
+    *,
+    seed: int = 0,
+    label_ranks: Ranks | None = None,
+    class_ranks: Ranks | None = None,
+) -> Episodes:
+    """``n`` episodes over the model's classes, on its device. Rank 1 is the commonest; bands include both ends.
+
+    - ``bursty``: the query's class three times, a second class three times and two further draws, by the Zipf law.
+    - ``non_bursty``: nine independent draws by the Zipf law.
+    - ``icl``: two held-out classes, under labels 0 and 1 or two labels from ``label_ranks``.
+    - ``icl_trained``: the same with two training classes, from ``class_ranks`` if given.
+    - ``iwl``: training classes from ``class_ranks`` under their own labels; the query's class is not in the context.
+    - ``flipped``: two training classes under each other's labels. The answer is the context's, against the weights'.
+    - ``label_only``: the query's own label and another are in the context, on images of other classes.
+
+    The last two draw their classes evenly from ``class_ranks``, or else by the Zipf law.
+    """
+    return _sampler_of(model).sample(kind, n, stream(seed, kind, device=model.cfg.device), label_ranks, class_ranks)
+
+
+def sample_pairs(
+    model: EpisodeModel,
+    counterfactual: str,
+    n: int,
+    *,
+    seed: int = 0,
+    label_ranks: Ranks | None = None,
+    to_ranks: Ranks | None = None,
+) -> Pairs:
+    """``sample_episodes(model, "icl", ...)`` and a counterfactual of each episode.
+
+    - ``swap-labels``: the two labels change places. What is copied changes, and where to look does not.
+    - ``swap-images``: the two classes change places in the context, and the labels stay. Only where to look changes.
+    - ``swap-query``: the query is a new image of the other class.
+    - ``remove-support``: images of a third class stand in for those that match the query.
+    - ``change-rank``: two other labels, from ``to_ranks`` or else the 100 rarest, stand in for the episode's.
+    """
+    if counterfactual not in COUNTERFACTUALS:
+        raise MechiclError(f"There is no counterfactual {counterfactual!r}: use one of {', '.join(COUNTERFACTUALS)}.")
+    if to_ranks is not None and counterfactual != "change-rank":
+        raise MechiclError(f"Only change-rank moves the labels to other ranks: leave them out for {counterfactual}.")
+    sampler, device = _sampler_of(model), model.cfg.device
+    clean = sampler.sample("icl", n, stream(seed, "icl", device=device), label_ranks)
+    rng = stream(seed, "pairs", device=device)
+    return Pairs(clean, counterfactual_of(sampler, clean, counterfactual, to_ranks, rng))

@@ -1,0 +1,80 @@
+"""The first stage of a run: from characters to the images that the Transformer trains on."""
+
+import torch
+
+from mechicl.config import Config
+from mechicl.data.characters import Characters
+from mechicl.data.layout import Layout
+from mechicl.data.pixel_bank import PixelBank, images_per_class
+from mechicl.data.sources import DATA_FORMAT, load_characters
+from mechicl.errors import MechiclError
+from mechicl.model.architecture import Weights
+from mechicl.model.encoder import Encoder
+from mechicl.runs.folder import RunFolder
+from mechicl.runs.images import StoredImages
+from mechicl.seeds import stream
+from mechicl.training.pretrain import embed_all, pretrain
+
+
+class RunInputs:
+    """What a run reads from outside its folder. Reading it first means that bad input leaves no folder behind."""
+
+    def __init__(self, config: Config, characters: Characters | None = None) -> None:
+        self.config = config
+        self.characters = characters or characters_for(config)
+        self.layout = Layout.plan(config, len(self.characters.counts))
+        self.borrowed = _borrow_encoder(config, self.characters) if config.encoder else None
+        self.counts = images_per_class(self.characters, self.layout, config)
+
+    def encoder(self, device: torch.device) -> Weights:
+        """The encoder's weights when the Transformer starts: borrowed, pre-trained or, for a joint run, random."""
+        config = self.config
+        if self.borrowed is not None:
+            return self.borrowed
+        encoder = self._new_encoder(device)
+        if config.encoder_steps or not config.joint:
+            pretrain(encoder, self._bank(device), self.characters, config)
+        return encoder.cpu().state_dict()
+
+    def prepare(self, device: torch.device, weights: Weights | None = None) -> StoredImages:
+        """``weights`` are what ``encoder`` returned, for a caller that has kept them."""
+        config, characters, weights = self.config, self.characters, weights or self.encoder(device)
+        embeddings = None
+        if not config.trains_on_pixels:
+            (encoder := self._new_encoder(device)).load_state_dict(weights)
+            embeddings = embed_all(encoder, self._bank(device), config).cpu()
+        pixels = characters if config.trains_on_pixels else None
+        return StoredImages(self.counts, self.layout.transforms, characters.fingerprint, weights, embeddings, pixels)
+
+    def _new_encoder(self, device: torch.device) -> Encoder:
+        config = self.config
+        return Encoder(config.image_size, config.invert, stream(config.seed, "encoder"), config.init).to(device)
+
+    def _bank(self, device: torch.device) -> PixelBank:
+        return PixelBank(self.characters, self.layout, self.counts, self.config.exemplars).to(device)
+
+
+def characters_for(config: Config) -> Characters:
+    """Read as the run that lends its encoder read them, if there is one."""
+    return load_characters(config, RunFolder.find(config.encoder).data_format() if config.encoder else DATA_FORMAT)
+
+
+def _borrow_encoder(config: Config, characters: Characters) -> Weights:
+    folder = RunFolder.find(config.encoder)
+    lender, images = folder.read_config(), StoredImages.load(folder.images_file)
+    if lender.joint:
+        raise MechiclError(f"--encoder {config.encoder} was trained jointly: name a run with a frozen encoder.")
+    if (lender.image_size, lender.invert) != (config.image_size, config.invert):
+        flags = f"--image-size {lender.image_size} --{'' if lender.invert else 'no-'}invert"
+        raise MechiclError(f"--encoder {config.encoder} was trained on other images: add {flags}.")
+    if images.fingerprint != characters.fingerprint:
+        raise MechiclError(
+            f"--encoder {config.encoder} was trained on other data, so it may have seen this data's held-out "
+            f"characters: use --data {lender.data}, or leave --encoder out."
+        )
+    if lender.heldout_characters < config.heldout_characters:
+        raise MechiclError(
+            f"--encoder {config.encoder} has seen some of the characters to hold out: "
+            f"use --heldout-characters {lender.heldout_characters} or fewer."
+        )
+    return images.encoder

@@ -1,0 +1,1 @@
+"""From results to text, figures and the HTML page."""

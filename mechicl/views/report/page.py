@@ -1,0 +1,46 @@
+"""Filling in the page."""
+
+import io
+
+import jinja2
+from matplotlib.figure import Figure
+
+from mechicl.analysis.failure.repairs import DESCRIPTION
+from mechicl.analysis.failure.verdict import verdict
+from mechicl.analysis.overview import MOST_CIRCUIT_EPISODES, MOST_REPAIR_EPISODES, Overview
+from mechicl.episodes.kinds import COUNTERFACTUALS
+from mechicl.views.accuracy import accuracy_table
+from mechicl.views.circuit import plot_circuit
+from mechicl.views.failure import plot_explanation, plot_repairs
+from mechicl.views.failure_tables import explanation_tables, methods
+from mechicl.views.report.viewer import data_uri, viewer_data
+
+
+def _png(figure: Figure) -> str:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+    return data_uri(buffer.getvalue())
+
+
+def render(overview: Overview) -> str:
+    model, explanation, repairs = overview.calibration.model, overview.explanation, overview.repairs
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("mechicl.views.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.get_template("report.html").render(
+        name=model.cfg.model_name,
+        config=model.config,
+        episodes=overview.episodes,
+        circuit_episodes=min(overview.episodes, MOST_CIRCUIT_EPISODES),
+        repair_episodes=min(overview.episodes, MOST_REPAIR_EPISODES),
+        seed=overview.calibration.seed,
+        accuracy=accuracy_table(overview.accuracy),
+        verdict=verdict(explanation),
+        failure_figures=[_png(plot_explanation(explanation, stacked)) for stacked in (False, True)],
+        failure_tables=explanation_tables(explanation) if any(each.effects for each in explanation.findings) else [],
+        methods=methods(),
+        circuits=[(each, COUNTERFACTUALS[each.counterfactual], _png(plot_circuit(each))) for each in overview.circuits],
+        repairs=repairs,
+        repair_description=DESCRIPTION,
+        repair_figure=repairs and _png(plot_repairs(repairs)),
+        viewer=viewer_data(overview.calibration),
+    )

@@ -1,0 +1,75 @@
+"""What a sweep prints and draws from its tables."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mechicl.sweeps.published import published
+from mechicl.sweeps.studies import Study
+from mechicl.sweeps.tables import Tables
+from mechicl.views.studies import plot_study
+from mechicl.views.text import print_table, print_text
+
+_COLUMNS = {
+    "icl_01_two_choice": "ICL, labels 0 and 1",
+    "icl_two_choice": "ICL, two-choice",
+    "icl_full": "ICL, full",
+    "iwl_common": "IWL, top ten",
+    "iwl_rare": "IWL, others",
+    "induction": "induction",
+}
+
+
+def draw(chosen: Mapping[str, Study], tables: Tables, folder: Path) -> dict[str, Path]:
+    """The figure of each study that has rows."""
+    figures = {name: folder / f"{name}.png" for name in chosen if name in set(tables.runs.study)}
+    for name, path in figures.items():
+        plot_study(tables, name, chosen[name].question).savefig(path, dpi=80)
+    return figures
+
+
+def as_json(tables: Tables, figures: Mapping[str, Path]) -> dict[str, Any]:
+    return {
+        name: {"figure": str(path), "runs": json.loads(tables.of(name).runs.to_json(orient="records"))}
+        for name, path in figures.items()
+    }
+
+
+def show(chosen: Mapping[str, Study], tables: Tables, figures: Mapping[str, Path]) -> None:
+    for name, path in figures.items():
+        runs = tables.of(name).runs
+        minutes = runs.seconds.sum() / 60
+        print(f"\n{name}, {chosen[name].question}\n{len(runs)} runs, {minutes:.1f} minutes of training")
+        costs = ["parameters", "TFLOP"] if runs.architecture.nunique() > 1 else []
+        rows = []
+        for condition, group in runs.groupby("condition", sort=False):
+            rows.append([condition + _diverged(group), str(len(group)), *(_cell(group, name) for name in _COLUMNS)])
+            if costs:
+                rows[-1] += [f"{group.parameters.iloc[0]:,}", f"{group.flops.mean() / 1e12:.3g}"]
+        print_table(["condition", "seeds", *_COLUMNS.values(), *costs], rows)
+        print(f"Saved the figure as {path}")
+    if figures:
+        print()
+        print_text(
+            f"Each cell is the mean [lowest, highest] over seeds, on {runs.episodes.min():,} episodes a run, with the "
+            "paper's value in parentheses. Runs that diverged are left out. ICL is on held-out classes: first "
+            "two-choice under labels 0 and 1, the two rarest, as the paper tests it, and then under the 100 rarest, "
+            "which vary less. Two-choice chance is 0.5. Induction is the best head's score, from 0 at chance to 1."
+        )
+        print(f"Every run's figures are in {path.parent / 'runs.csv'}")
+
+
+def _cell(runs: pd.DataFrame, column: str) -> str:
+    if column not in runs or (values := runs[column][runs.status == "finished"].dropna()).empty:
+        return ""
+    spread = f" [{values.min():z.2f}, {values.max():z.2f}]" if len(values) > 1 else ""
+    paper = published(runs.iloc[0]).get(column)
+    return f"{values.mean():z.2f}{spread}" + ("" if paper is None else f" ({paper:.2f})")
+
+
+def _diverged(runs: pd.DataFrame) -> str:
+    count = (runs.status == "diverged").sum()
+    return f" ({count} diverged)" if count else ""

@@ -1,0 +1,188 @@
+"""A classic pre-norm Transformer, run from its weights, so that a run can resume at any layer and position.
+
+Streams here are ``[position, episode, d_model]``. Later positions are then one contiguous block, and attention can
+read q, k and v where they lie. The engine is only trusted with a model whose logits it has just reproduced.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformer_lens import HookedRootModule
+
+from probes.checks import Model, holds
+from probes.metrics import Metric
+from probes.precision import full_precision
+from probes.running import batches, first_stream, has_hooks, last_logits
+from probes.sites import has_mlps
+from probes.weights import AttentionWeights, MlpWeights, Norm, Unsupported, gain_and_shift, weight_and_bias
+
+Stream = Float[Tensor, "position episode d_model"]
+Heads = Float[Tensor, "position episode head d_head"]
+Pattern = Float[Tensor, "episode_head key query"]
+Trace = list[dict[str, Tensor]]
+"""For each layer, its activations by site."""
+
+_ALWAYS_KEPT = ("resid_pre", "k", "v", "resid_mid", "resid_post")
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    """The same function through a sigmoid, which a CPU computes several times faster than tanh. Overwrites ``x``."""
+    if x.requires_grad or not x.is_cpu:
+        return F.gelu(x, approximate="tanh")
+    return x.mul_(torch.addcmul(x.new_full((), _GELU_LINEAR), x, x, value=0.044715 * _GELU_LINEAR).mul_(x).sigmoid_())
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _tanh_gelu),
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+class Engine:
+    @torch.no_grad()
+    def __init__(self, model: Model, *tokens: Int[Tensor, "episode position"]) -> None:
+        """Raises ``Unsupported`` unless it computes what the model does, on these batches."""
+        if has_hooks(model):
+            raise Unsupported("This probe runs from the weights, and would miss the model's hooks: remove them first.")
+        self.model, self.norm = model, Norm.of(model)
+        self.attention = [AttentionWeights.of(block, self.norm) for block in model.blocks]
+        self.mlps = [MlpWeights.of(block, self.norm) for block in model.blocks] if has_mlps(model) else []
+        self.layers, self.heads = len(self.attention), len(self.attention[0].W_O)
+        self.activation = _ACTIVATIONS.get(getattr(model.cfg, "act_fn", None) or "gelu_new", _tanh_gelu)
+        self.W_U, self.b_U = weight_and_bias(model, "U")
+        final = gain_and_shift(getattr(model, "ln_final", None))
+        self.gain, self.shift = (None if part is None else part.detach() for part in final)
+        positions = tokens[0].shape[1]
+        self.mask = self.W_U.new_full((positions, positions), -math.inf).tril(-1)
+        # A bridge may mask padding in any row. A hooked module treats all rows alike.
+        sample = torch.cat([batch[:1] for batch in tokens] if isinstance(model, HookedRootModule) else tokens)
+        for rows in batches(sample, None):
+            self._verify(sample[rows])
+
+    @full_precision()
+    def _verify(self, tokens: Int[Tensor, "episode position"]) -> None:
+        theirs, ours = last_logits(self.model, tokens), self.logits(self.trace(tokens)[-1]["resid_post"][-1])
+        if not holds((ours - theirs).abs() <= 1e-4 * theirs.abs().amax().clamp(min=1)):
+            raise Unsupported(
+                "This probe needs a float32 or float64 pre-norm Transformer with added positions and plain causal "
+                "attention, and this model's logits are not those of one: use patch_activations or ablate."
+            )
+
+    def embed(self, tokens: Int[Tensor, "episode position"]) -> Stream:
+        return first_stream(self.model, tokens).detach().transpose(0, 1).contiguous()
+
+    def project(self, layer: int, part: int, normed: Stream) -> Heads:
+        """Queries, keys or values, for ``part`` 0, 1 or 2."""
+        weights = self.attention[layer]
+        flat = torch.addmm(weights.b_QKV[part], normed.flatten(0, 1), weights.W_QKV[part])
+        return flat.view(*normed.shape[:2], self.heads, -1)
+
+    def pattern(self, q: Tensor, k: Heads) -> Pattern:
+        """``q`` may hold only the last positions. Keys come first: a CPU's softmax is slow on a short last axis."""
+        keys, queries = k.flatten(1, 2).transpose(0, 1), q.flatten(1, 2).permute(1, 2, 0)
+        return torch.baddbmm(self.mask[:, len(k) - len(q) :], keys, queries).softmax(dim=1)
+
+    def mix(self, pattern: Pattern, v: Heads) -> Float[Tensor, "query episode head d_head"]:
+        z = torch.bmm(v.flatten(1, 2).permute(1, 2, 0), pattern)
+        return z.view(-1, z.shape[-1]).T.contiguous().view(-1, *v.shape[1:])
+
+    def write(self, layer: int, z: Heads, onto: Stream) -> Stream:
+        """``onto`` plus the attention's output."""
+        weights = self.attention[layer]
+        return _add_product(onto + weights.b_O, z.flatten(2), weights.W_O.flatten(0, 1))
+
+    def neurons(self, layer: int, stream: Stream) -> Float[Tensor, "position episode d_mlp"]:
+        return self.activation(F.linear(self.norm(stream), self.mlps[layer].W_in.T, self.mlps[layer].b_in))
+
+    def add_mlp(self, layer: int, stream: Stream, neurons: Tensor | None = None) -> Stream:
+        if not self.mlps:
+            return stream
+        neurons = self.neurons(layer, stream) if neurons is None else neurons
+        return _add_product(stream + self.mlps[layer].b_out, neurons, self.mlps[layer].W_out)
+
+    def block(
+        self, layer: int, stream: Stream, edit: Callable[[list[Tensor]], None] | None = None, last_only: bool = False
+    ) -> dict[str, Tensor]:
+        """One layer's activations by site. ``edit`` may change the list of q, k and v before they are used."""
+        normed = self.norm(stream)
+        qkv = [self.project(layer, part, normed) for part in range(3)]
+        if edit:
+            edit(qkv)
+        q, k, v = qkv
+        queries = slice(-1 if last_only else 0, None)
+        z = self.mix(pattern := self.pattern(q[queries], k), v)
+        mid = self.write(layer, z, stream[queries])
+        sites = {"resid_pre": stream, "q": q, "k": k, "v": v, "pattern": pattern, "z": z, "resid_mid": mid}
+        if self.mlps:
+            # A view, so that a gradient can be taken at the MLP's input apart from the stream.
+            sites["mlp_in"] = mid.view_as(mid)
+            sites["neuron"] = self.neurons(layer, sites["mlp_in"])
+        return sites | {"resid_post": self.add_mlp(layer, mid, sites.get("neuron"))}
+
+    def trace(self, tokens: Int[Tensor, "episode position"], keep: tuple[str, ...] = ()) -> Trace:
+        """A whole run. It keeps the streams, keys and values, and whichever other sites ``keep`` names."""
+        stream, trace = self.embed(tokens), []
+        for layer in range(self.layers):
+            sites = self.block(layer, stream)
+            trace.append({name: value for name, value in sites.items() if name in (*_ALWAYS_KEPT, *keep)})
+            stream = sites["resid_post"]
+        return trace
+
+    def add_late_attention(
+        self, layer: int, stream: Float[Tensor, "late run d_model"], past: Float[Tensor, "2 head d_head key episode"]
+    ) -> Float[Tensor, "kept run d_model"]:
+        """For the late positions of many runs over the same episodes, which share the keys and values ``past``.
+
+        With the episodes last, a small head's attention is a few long elementwise products, which a CPU does several
+        times faster than a tiny matrix product for each. The last layer computes the last position alone.
+        """
+        weights, (heads, d_head, positions, episodes) = self.attention[layer], past.shape[1:]
+        qkv = (weights.W_QKV.mT.flatten(0, 1) @ self.norm(stream).flatten(0, 1).T).add_(weights.b_QKV.view(-1, 1))
+        q, k, v = qkv.view(3, heads, d_head, len(stream), -1, episodes)
+        early = positions - len(stream)
+        if layer == self.layers - 1:
+            q, stream = q[:, :, -1:], stream[-1:]
+        first, (past_k, past_v) = positions - len(stream), past[:, :, :, :early, None]
+        scores = self.mask[:, first:, None, None].expand(heads, -1, *q.shape[2:]).contiguous()
+        for part, keys in ((scores[:, :early], past_k), (scores[:, early:], k)):
+            for key, query in zip(keys[:, :, :, None].unbind(1), q[:, :, None].unbind(1), strict=True):
+                part.addcmul_(key, query)
+        pattern, z = scores.softmax(dim=1)[:, :, None], torch.zeros_like(q, memory_format=torch.contiguous_format)
+        for at, value in enumerate([*past_v[:, :, :, None].unbind(2), *v[:, :, :, None].unbind(2)]):
+            later = slice(max(at - first, 0), None)
+            z[:, :, later].addcmul_(pattern[:, at, :, later], value)
+        return self.write(layer, z.flatten(3).permute(2, 3, 0, 1), stream)
+
+    def logits(self, last: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch output"]:
+        return F.linear(self._final_norm(last), self.W_U.T, self.b_U)
+
+    def against(self, metric: Metric, clean: Trace) -> Metric:
+        return metric.against(self.logits(clean[-1]["resid_post"][-1])) if metric.name == "kl" else metric
+
+    def measure(self, metric: Metric, last: Float[Tensor, "cell episode d_model"]) -> Float[Tensor, "cell episode"]:
+        """The metric, from the stream at the last position. A difference of logits reads two columns of ``W_U``."""
+        if not metric.paired:
+            return torch.stack([metric(self.logits(cell)) for cell in last])
+        right, wrong = metric.answers.unbind(dim=1)
+        direction = self.W_U.T[right] - self.W_U.T[wrong]
+        difference = torch.linalg.vecdot(self._final_norm(last), direction) + self.b_U[right] - self.b_U[wrong]
+        return metric.of_difference(difference)
+
+    def outcome(self, metric: Metric, trace: Trace) -> Float[Tensor, " episode"]:
+        return self.measure(metric, trace[-1]["resid_post"][-1:])[0]
+
+    def _final_norm(self, x: Tensor) -> Tensor:
+        x = self.norm(x) if self.gain is None else self.norm(x) * self.gain
+        return x if self.shift is None else x + self.shift
+
+
+def _add_product(fresh: Stream, left: Float[Tensor, "position episode k"], right: Float[Tensor, "k d_model"]) -> Stream:
+    """Adds ``left @ right`` into a tensor that nothing else holds."""
+    return fresh.flatten(0, 1).addmm_(left.flatten(0, 1), right).view_as(fresh)
