@@ -1,7 +1,6 @@
 """What the benchmarks share."""
 
 import platform
-import resource
 import statistics
 import sys
 import time
@@ -55,6 +54,12 @@ def peak_gigabytes(device: torch.device) -> float:
     if (status := Path("/proc/self/status")).exists():
         # getrusage would report the parent's peak in a process that it has just started.
         return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 

@@ -1,7 +1,7 @@
 """Everything that decides a training run's result, and the presets."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ MIN_IMAGES = 7
 NAMED_SOURCES = ("glyphs", "omniglot")
 INKS = ("auto", "dark", "light")
 MAX_SEED = 2**32 - 1
+_MANY, _LONG = 1_000_000, 10**12
+_MAX_LABELS, _MAX_SNAPSHOTS = 10_000_000, 100_000
 
 
 def _setting(
@@ -30,8 +32,8 @@ class Config:
     data: str = _setting("glyphs", "glyphs, omniglot, or a folder or zip with one folder of images for each class")
     ink: str = _setting("auto", "of image files; auto inverts those that are light on dark", choices=INKS)
     glyphs: int = _setting(1623, "synthetic characters that --data glyphs has; Omniglot has as many", 4, 100_000)
-    classes: int = _setting(12_800, "training classes; past the number of characters, rotations and flips count", 2)
-    heldout_characters: int = _setting(23, "characters kept out of all training, for the ICL evaluation", 2)
+    classes: int = _setting(12_800, "training classes; past the characters, rotations and flips count", 2, _MANY)
+    heldout_characters: int = _setting(23, "characters kept out of all training, for the ICL evaluation", 2, _MANY)
     p_bursty: float = _setting(0.9, "share of training episodes that are bursty", 0, 1)
     alpha: float = _setting(1.0, "Zipf exponent: the class of rank r is drawn in proportion to r^-alpha", 0, 10)
     labels_per_class: int = _setting(1, "labels that each class can take", 1, 100)
@@ -49,18 +51,18 @@ class Config:
     image_size: int = _setting(28, "side of the images in pixels", 16, 224)
     invert: bool = _setting(True, "show the encoder ink as 1 and paper as 0; for light-on-dark files, see --ink")
     encoder: str = _setting("", "a checkpoint whose frozen encoder to reuse, in place of pre-training one")
-    encoder_steps: int = _setting(500, "steps of contrastive pre-training for the encoder", 0)
+    encoder_steps: int = _setting(500, "steps of contrastive pre-training for the encoder", 0, _LONG)
     encoder_channels: int = _setting(12, "output channels that pre-training uses; the others are held at zero", 2, 64)
     joint: bool = _setting(False, "train the encoder together with the Transformer")
     norm_episodes: int = _setting(0, "with --joint, episodes that share batch norm's statistics; 0 is all", 0, 4096)
     init: str = _setting("quick", "scales of the initial weights", choices=("quick", "paper"))
     copy_output: bool = _setting(True, "start the output weights as a copy of the label embeddings")
 
-    steps: int = _setting(4500, "training steps", 1)
+    steps: int = _setting(4500, "training steps", 1, _LONG)
     batch_size: int = _setting(32, "episodes a step", 1, 4096)
     learning_rate: float = _setting(1.5e-3, "Adam's peak rate", 1e-12, 1e12)
     label_rate_scale: float = _setting(1.0, "factor on the rate of the label embeddings and output weights", 0, 1000)
-    warmup_steps: int = _setting(500, "steps of linear warm-up", 1)
+    warmup_steps: int = _setting(500, "steps of linear warm-up", 1, _LONG)
     schedule: str = _setting(
         "linear-tail",
         "after warm-up: constant and then linear decay over the last quarter, or inverse square root",
@@ -84,6 +86,9 @@ class Config:
             raise MechiclError("--match-parameters widens a recurrent model: add --architecture lstm or rnn.")
         if self.noise_draws and self.joint:
             raise MechiclError("--noise-draws stores a frozen encoder's outputs: leave it out with --joint.")
+        if (self.classes + self.heldout_characters) * self.labels_per_class > _MAX_LABELS:
+            raise MechiclError(f"The limit is {_MAX_LABELS:,} labels: lower --classes or --labels-per-class.")
+        check_range("--snapshots", min(self.snapshots, self.steps), 0, _MAX_SNAPSHOTS)
         if self.supports:
             _check_supports(self)
 
@@ -91,6 +96,20 @@ class Config:
     def trains_on_pixels(self) -> bool:
         """Whether every step must run the encoder, as opposed to looking its outputs up."""
         return self.joint or (self.noise > 0 and not self.noise_draws)
+
+    def ignored(self, given: Collection[str]) -> list[str]:
+        """A notice for each ``given`` setting that the others leave without effect."""
+        pretrains = not self.encoder and (self.encoder_steps or not self.joint)
+        needs = {
+            "ink": (self.data != "glyphs", "with --data glyphs"),
+            "glyphs": (self.data == "glyphs", "without --data glyphs"),
+            "noise_draws": (self.noise, "without --noise"),
+            "norm_episodes": (self.joint, "without --joint"),
+            "encoder_steps": (not self.encoder, "with --encoder"),
+            "encoder_channels": (pretrains, "without pre-training"),
+        }
+        changed = {name for name in needs.keys() & set(given) if getattr(self, name) != getattr(Config, name)}
+        return [f"{flag_of(name)} has no effect {needs[name][1]}." for name in sorted(changed) if not needs[name][0]]
 
     def override(self, values: Mapping[str, Any]) -> "Config":
         """A copy with these settings changed."""
@@ -128,7 +147,7 @@ def _field(name: str) -> Field[Any]:
 
 
 def check_range(flag: str, value: float, low: float, high: float | None = None) -> None:
-    if not (math.isfinite(value) and low <= value and (high is None or value <= high)):
+    if not (low <= value < math.inf and (high is None or value <= high)):
         allowed = f"{low} or more" if high is None else f"{low} to {high}"
         raise MechiclError(f"{flag} {value} is out of range: use {allowed}.")
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from mechicl.errors import MechiclError
 
+_MAX_CHARACTERS = 1_000_000
+
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
@@ -17,8 +19,12 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
     except OSError as error:
         raise MechiclError(f"Cannot read {path} ({error.strerror}): check the path.") from error
     except UnicodeError as error:
         raise MechiclError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
+    if len(text) > _MAX_CHARACTERS:
+        raise MechiclError(f"{path} has over {_MAX_CHARACTERS:,} characters, which is the limit: give the right file.")
+    return text

@@ -13,6 +13,7 @@ from probes.discovery import Circuit, evaluate_circuit, find_circuit
 from probes.edges import attribute_edges, patch_edges
 from probes.gradients import attribute_inputs, attribute_tokens
 from probes.graph import Edge, Graph
+from probes.modes import exact
 from probes.moments import NoGap
 from probes.patching import patch_activations
 from probes.paths import patch_paths
@@ -36,6 +37,7 @@ __all__ = [
     "composition_scores",
     "copying_scores",
     "evaluate_circuit",
+    "exact",
     "find_circuit",
     "last_logits",
     "logit_lens",

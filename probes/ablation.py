@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 from torch import Generator, Tensor
 
 from probes.checks import Model, ProbeError, check_choice, check_count, checked_indices, checked_tokens
 from probes.metrics import Metric
-from probes.moments import Mean
+from probes.modes import probe
+from probes.moments import Mean, at_least_float32
 from probes.result import Axes, Result
 from probes.running import batches, last_logits, progress, record
 from probes.sites import SITES, Component, parse_components
@@ -18,14 +19,15 @@ from probes.sites import SITES, Component, parse_components
 MODES = ("zero", "mean", "resample")
 
 
+@probe
 def ablate(
     model: Model,
-    tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
+    tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
     components: str | Iterable[str],
     *,
     mode: str = "mean",
-    reference_tokens: Int[Tensor, "reference position"] | None = None,
+    reference_tokens: Integer[Tensor, "reference position"] | None = None,
     positions: Iterable[int] | None = None,
     metric: str = "logit_diff",
     batch_size: int | None = None,
@@ -40,17 +42,18 @@ def ablate(
     return ablation.run([[parse_components(model, components)]], {"group": ["named"]}).select(group="named")
 
 
+@probe
 def ablation_curve(
     model: Model,
-    tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
+    tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
     ranked: Sequence[str],
     *,
     sizes: Iterable[int] | None = None,
     random_groups: int = 5,
     generator: Generator | None = None,
     mode: str = "mean",
-    reference_tokens: Int[Tensor, "reference position"] | None = None,
+    reference_tokens: Integer[Tensor, "reference position"] | None = None,
     positions: Iterable[int] | None = None,
     metric: str = "logit_diff",
     batch_size: int | None = None,
@@ -84,7 +87,7 @@ def _random_like(model: Model, components: list[Component], generator: Generator
 
 
 def _replace(mask: Tensor, stand_in: Tensor | float, activation: Tensor) -> Tensor:
-    return torch.where(mask, stand_in, activation)
+    return torch.where(mask, stand_in, activation).to(activation.dtype)
 
 
 class _Ablation:
@@ -153,5 +156,5 @@ class _Ablation:
         means: dict[str, Tensor] = {}
         for rows in batches(self.reference, self.batch_size):
             for name, activation in record(self.model, self.reference[rows], names)[1].items():
-                means[name] = means.get(name, 0) + activation.sum(dim=0) / len(self.reference)
+                means[name] = means.get(name, 0) + at_least_float32(activation).sum(dim=0) / len(self.reference)
         return means

@@ -1,21 +1,24 @@
 """How much each head attends to chosen positions."""
 
+from dataclasses import replace
+
 import torch
 from einops import einsum
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Integer
 from torch import Tensor
 
 from probes.checks import Model, ProbeError, checked_tokens, holds
-from probes.moments import Mean
+from probes.modes import probe
+from probes.moments import Mean, at_least_float32
 from probes.result import Result
 from probes.running import batches, progress, record
 from probes.sites import SITES
 
 
-@torch.no_grad()
+@probe
 def attention_scores(
     model: Model,
-    tokens: Int[Tensor, "episode position"],
+    tokens: Integer[Tensor, "episode position"],
     targets: Bool[Tensor, "... query key"],
     candidates: Bool[Tensor, "... query key"] | None = None,
     *,
@@ -52,7 +55,7 @@ def attention_scores(
     with progress("Reading attention", len(parts)) as advance:
         for rows in parts:
             cache = record(model, tokens[rows], names)[1]
-            pattern = torch.stack([cache[name] for name in names])
+            pattern = at_least_float32(torch.stack([cache[name] for name in names]))
             on_targets = targets[rows] * weights[rows, :, None]
             evenly = candidates[rows] * (share * weights)[rows, :, None]
             excess = (on_targets - evenly) / (1 - share[rows, :, None]).clamp(min=1e-6)
@@ -60,7 +63,9 @@ def attention_scores(
             mean.add(einsum(masks, pattern, "measure n query key, layer n head query key -> measure layer head n"))
             advance(1)
     layers, heads = (list(range(count)) for count in (model.cfg.n_layers, model.cfg.n_heads))
-    return mean.result("attention", {"measure": ["attention", "chance", "score"], "layer": layers, "head": heads})
+    result = mean.result("attention", {"measure": ["attention", "chance", "score"], "layer": layers, "head": heads})
+    low = torch.cat([result.low[:2].clamp(min=0), result.low[2:]])
+    return replace(result, low=low, high=result.high.clamp(max=1))
 
 
 def _checked_mask(mask: object, n: int, visible: Bool[Tensor, "query key"]) -> Bool[Tensor, "n query key"]:

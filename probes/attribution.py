@@ -2,11 +2,12 @@
 
 import torch
 from einops import einsum
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, check_choice, checked_answers, checked_tokens, holds
+from probes.checks import Model, ProbeError, check_choice, check_precision, checked_answers, checked_tokens, holds
 from probes.metrics import Metric
+from probes.modes import probe
 from probes.moments import Mean
 from probes.result import Result
 from probes.running import batches, progress, record
@@ -16,11 +17,11 @@ from probes.weights import Norm, gain_and_shift, weight_and_bias
 _NEEDS = {"head": ("z", "mlp_out"), "neuron": ("z", "neuron"), "position": ("pattern", "v", "mlp_out")}
 
 
-@torch.no_grad()
+@probe
 def attribute_logits(
     model: Model,
-    tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode *answer"],
+    tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode *answer"],
     by: str = "head",
     *,
     batch_size: int | None = None,
@@ -46,10 +47,11 @@ def attribute_logits(
 
 
 def logit_parts(
-    model: Model, tokens: Int[Tensor, "n position"], answers: Int[Tensor, "n answer"], by: str = "head"
+    model: Model, tokens: Integer[Tensor, "n position"], answers: Integer[Tensor, "n answer"], by: str = "head"
 ) -> tuple[list[str], Float[Tensor, "component *position n"], Float[Tensor, " n"]]:
     """`attribute_logits` for each episode of one batch: the components' names, their parts, and the real logits."""
-    layers, norm = range(model.cfg.n_layers), Norm.of(model)
+    check_precision(model)
+    layers, norm, answers = range(model.cfg.n_layers), Norm.of(model), answers.long()
     sites = [site for site in _NEEDS[by] if has_mlps(model) or SITES[site].unit == "head"]
     ends = SITES["resid_pre"].hook_name(0), SITES["resid_post"].hook_name(layers[-1])
     logits, cache = record(
@@ -102,11 +104,11 @@ def logit_parts(
     return names, parts, real
 
 
-@torch.no_grad()
+@probe
 def logit_lens(
     model: Model,
-    tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
+    tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
     *,
     metric: str = "logit_diff",
     batch_size: int | None = None,
@@ -116,6 +118,7 @@ def logit_lens(
     The axis counts the layers that have run, from 0 (the embedding) to all of them (the model's own output).
     """
     tokens = checked_tokens(model, tokens)
+    check_precision(model)
     measure, layers = Metric.checked(metric, model, answers, len(tokens)), model.cfg.n_layers
     names = [SITES["resid_pre"].hook_name(0), *(SITES["resid_post"].hook_name(layer) for layer in range(layers))]
     (W_U, b_U), final_norm = weight_and_bias(model, "U"), getattr(model, "ln_final", None) or torch.nn.Identity()

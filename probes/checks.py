@@ -16,6 +16,10 @@ class ProbeError(ValueError):
     """A probe refused to give a number that would be wrong. The message names the cause and the fix."""
 
 
+class Unsupported(ProbeError):
+    """The model is not one that this package can run from its weights."""
+
+
 def holds(condition: Bool[Tensor, "..."]) -> bool:
     """Whether it is true everywhere. The meta device has no values, so it passes every check."""
     return condition.is_meta or bool(condition.all())
@@ -42,6 +46,17 @@ def check_model(model: Model) -> None:
         raise ProbeError("The model is in training mode, where its activations may vary: call model.eval() first.")
 
 
+def check_precision(model: Model) -> None:
+    if (dtype := next(model.parameters()).dtype) not in (torch.float32, torch.float64):
+        raise Unsupported(f"This probe needs more precision than {dtype} has: call model.float() first.")
+
+
+def check_differentiable(model: Model) -> None:
+    check_precision(model)
+    if any(parameter.is_inference() for parameter in model.parameters()):
+        raise ProbeError("This probe takes gradients, and the model was made in inference mode: load it outside that.")
+
+
 def checked_tokens(model: Model, tokens: Any, like: Tensor | None = None) -> Int[Tensor, "episode position"]:
     """Checks the model too. ``like`` is a batch that this one must pair up with."""
     check_model(model)
@@ -55,25 +70,29 @@ def checked_tokens(model: Model, tokens: Any, like: Tensor | None = None) -> Int
     return tokens.to(device_of(model), torch.long)
 
 
-def checked_answers(model: Model, answers: Any, episodes: int, pair: bool = True) -> Int[Tensor, "episode answer"]:
-    """``[episodes, 2]``: the right output and the wrong one. Without ``pair``, the right one alone will do."""
+def checked_answers(
+    model: Model, answers: Any, episodes: int, pair: bool = True, many: bool = False
+) -> Int[Tensor, "episode answer"]:
+    """``[episodes, 2]``: the right output and the wrong one. One will do without ``pair``, or any if ``many``."""
     if not pair and _is_integer(answers) and answers.ndim == 1:
         answers = answers[:, None]
-    if not _is_integer(answers) or answers.shape not in ((episodes, 2), (episodes, 2 if pair else 1)):
+    shaped = _is_integer(answers) and answers.ndim == 2 and len(answers) == episodes
+    if not (shaped and (2 if pair else 1) <= answers.shape[1] and (many or answers.shape[1] <= 2)):
         raise ProbeError(
             f"Answers must be integers of shape [{episodes}, 2], the right output and the wrong one, "
             f"not {_describe(answers)}."
         )
-    outputs = model.W_U.shape[1]
+    answers, outputs = answers.long(), model.W_U.shape[1]
     if not holds((answers >= 0) & (answers < outputs)):
         raise ProbeError(f"An answer is out of range: the model has outputs 0 to {outputs - 1}.")
-    return answers.to(device_of(model), torch.long)
+    return answers.to(device_of(model))
 
 
-def checked_indices(noun: str, indices: Iterable[int] | int | None, size: int) -> list[int]:
+def checked_indices(noun: str, indices: Any, size: int) -> list[int]:
     """All ``size`` of them for ``None``."""
     if indices is None:
         return list(range(size))
+    indices = indices.tolist() if isinstance(indices, Tensor) else indices
     chosen: list[Any] = list(indices) if isinstance(indices, Iterable) else [indices]
     for index in chosen or [None]:
         if not isinstance(index, Integral) or not 0 <= int(index) < size:

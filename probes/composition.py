@@ -2,10 +2,11 @@
 
 import torch
 from einops import einsum
-from jaxtyping import Int
+from jaxtyping import Integer
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, check_choice, check_model, holds
+from probes.checks import Model, ProbeError, check_choice, check_model, check_precision, holds
+from probes.modes import exact
 from probes.result import Result
 from probes.sites import head_names
 from probes.weights import AttentionWeights, Norm, weight_and_bias
@@ -14,13 +15,14 @@ from probes.weights import AttentionWeights, Norm, weight_and_bias
 def _heads(model: Model) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """W_Q, W_K, W_V and W_O, with all layers' heads along the first axis and the norms folded in."""
     check_model(model)
+    check_precision(model)
     layers = [AttentionWeights.of(block, Norm.of(model)) for block in model.blocks]
     W_Q, W_K, W_V = torch.cat([layer.per_head for layer in layers], dim=1)
     return W_Q, W_K, W_V, Norm.of(model).centre(torch.cat([layer.W_O for layer in layers]))
 
 
-@torch.no_grad()
-def copying_scores(model: Model, tokens: Int[Tensor, " token"] | None = None) -> Result:
+@exact
+def copying_scores(model: Model, tokens: Integer[Tensor, " token"] | None = None) -> Result:
     """Whether attending to a token raises its own logit: 1 if the head always copies, -1 if it always suppresses.
 
     It is the sum of the eigenvalues of ``W_E W_V W_O W_U`` over the sum of their sizes, for ``tokens`` or the whole
@@ -34,7 +36,7 @@ def copying_scores(model: Model, tokens: Int[Tensor, " token"] | None = None) ->
     if tokens is not None:
         shared = min(outputs, len(W_E))
         flat = tokens.ndim == 1 and len(tokens) and not tokens.is_floating_point()
-        if not (flat and holds((tokens >= 0) & (tokens < shared))):
+        if not (flat and holds(((tokens := tokens.long()) >= 0) & (tokens < shared))):
             raise ProbeError(f"The tokens must be a flat tensor of integers from 0 to {shared - 1}.")
         W_E, W_U, b_U = W_E[tokens], W_U[:, tokens], b_U[tokens]
     W_U, _ = Norm.of(model).fold(getattr(model, "ln_final", None), W_U, b_U)
@@ -47,7 +49,7 @@ def copying_scores(model: Model, tokens: Int[Tensor, " token"] | None = None) ->
     return Result.exact("OV copying score", axes, scores)
 
 
-@torch.no_grad()
+@exact
 def composition_scores(model: Model, into: str) -> Result:
     """How much of an earlier head's output a later head reads into its ``q``, ``k`` or ``v``.
 

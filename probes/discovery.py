@@ -5,13 +5,14 @@ from typing import final
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Integer
 from torch import Generator, Tensor
 
 from probes.checks import Model, ProbeError, check_count
 from probes.edges import attribute_edges
 from probes.fast.edge_patcher import EdgePatcher
 from probes.graph import Edges, Graph
+from probes.modes import probe
 from probes.result import Result
 
 _CURVE_POINTS = 14
@@ -37,11 +38,12 @@ class Circuit:
         return _top(self.scores.values.abs().nan_to_num(-1), size)
 
 
+@probe
 def find_circuit(
     model: Model,
-    clean_tokens: Int[Tensor, "episode position"],
-    corrupt_tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
+    clean_tokens: Integer[Tensor, "episode position"],
+    corrupt_tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
     graph: Graph | None = None,
     *,
     keep: float = 0.9,
@@ -67,11 +69,16 @@ def find_circuit(
         result = patcher({"trial": mask})
         return bool((result.low if result.episodes > 1 else result.values) >= keep)
 
-    suffices(whole.mask)  # Refuses, before any search, if the two runs do not differ.
+    # This also refuses, before any search, if the two runs do not differ.
+    if not suffices(whole.mask):
+        raise ProbeError(f"Rounding keeps even the whole model from keep={keep}: lower it.")
     size = _FIRST_SIZE
     while size < whole.size and not suffices(whole.strongest(size)):
         size *= 2
+    # Twice as many leave the search room. But more edges can do worse, and then it starts from those that passed.
     mask, share = _connected(graph, whole.strongest(min(2 * size, whole.size))), _FIRST_SHARE
+    if not suffices(mask):
+        mask = _connected(graph, whole.strongest(min(size, whole.size)))
     # Clean need not be the higher of the two, and the circuit must keep the gap whichever way it runs.
     sign, reliance = (scores.baselines["clean"] - scores.baselines["corrupt"]).sign(), None
     for _ in range(trials):
@@ -107,11 +114,12 @@ def _top(priority: Tensor, size: int) -> Edges:
     return torch.zeros_like(priority, dtype=torch.bool).flatten().index_fill(0, chosen, True).view_as(priority)
 
 
+@probe
 def evaluate_circuit(
     model: Model,
-    clean_tokens: Int[Tensor, "episode position"],
-    corrupt_tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
+    clean_tokens: Integer[Tensor, "episode position"],
+    corrupt_tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
     circuit: Circuit,
     *,
     generator: Generator | None = None,

@@ -6,14 +6,15 @@ TransformerLens's ``attribution_patch`` and ``faithfulness`` are the references 
 from collections.abc import Iterator
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, check_count, checked_tokens
+from probes.checks import Model, ProbeError, check_count, check_differentiable, checked_tokens
 from probes.fast.edge_patcher import EdgePatcher, mlp_output, readers
 from probes.fast.engine import Engine, Stream, Trace
 from probes.graph import Edges, Graph
 from probes.metrics import Metric
+from probes.modes import probe
 from probes.moments import Mean
 from probes.result import Result
 from probes.running import batches, progress
@@ -22,11 +23,12 @@ Changes = Float[Tensor, "position episode source d_model"]
 _KEEP = ("z",)
 
 
+@probe
 def attribute_edges(
     model: Model,
-    clean_tokens: Int[Tensor, "episode position"],
-    corrupt_tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
+    clean_tokens: Integer[Tensor, "episode position"],
+    corrupt_tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
     graph: Graph | None = None,
     *,
     steps: int = 5,
@@ -41,13 +43,14 @@ def attribute_edges(
     clean = checked_tokens(model, clean_tokens)
     corrupt = checked_tokens(model, corrupt_tokens, like=clean)
     metric = Metric.checked("logit_diff", model, answers, len(clean))
+    check_differentiable(model)
     check_count("steps", steps, least=0)
     graph = graph or Graph.of(model, clean.shape[1])
     graph.check(model, clean.shape[1])
     engine, parts = Engine(model, clean, corrupt), batches(clean, batch_size)
     means = [(Mean(), rows, columns) for rows, columns in readers(engine)]
     ends = Mean()
-    with torch.no_grad(), progress("Attributing edges", len(parts)) as advance:
+    with progress("Attributing edges", len(parts)) as advance:
         for rows in parts:
             clean_run, corrupt_run = engine.trace(clean[rows], _KEEP), engine.trace(corrupt[rows], _KEEP)
             changes = _changes(engine, clean_run, corrupt_run)
@@ -110,11 +113,12 @@ def _gradients(
     yield next(found)[:, :, None]
 
 
+@probe
 def patch_edges(
     model: Model,
-    clean_tokens: Int[Tensor, "episode position"],
-    corrupt_tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
+    clean_tokens: Integer[Tensor, "episode position"],
+    corrupt_tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
     graph: Graph,
     circuits: dict[str, Edges],
     *,

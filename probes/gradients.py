@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.checks import Model, check_count, check_model, checked_tokens
+from probes.checks import Model, check_count, check_differentiable, check_model, checked_tokens
 from probes.metrics import Metric
+from probes.modes import probe
 from probes.moments import Mean
 from probes.result import Result
 from probes.running import batches, last_logits, progress, record
@@ -31,12 +32,12 @@ def _integrate(
         return parts, parts.flatten(1).sum(dim=1) - (output(inputs) - output(baselines))
 
 
-@torch.no_grad()
+@probe
 def attribute_tokens(
     model: Model,
-    tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
-    baseline_tokens: Int[Tensor, "episode position"] | None = None,
+    tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
+    baseline_tokens: Integer[Tensor, "episode position"] | None = None,
     *,
     steps: int = 32,
     batch_size: int | None = None,
@@ -47,6 +48,7 @@ def attribute_tokens(
     ``convergence error`` over the episodes. More ``steps`` lower them.
     """
     tokens = checked_tokens(model, tokens)
+    check_differentiable(model)
     starts = None if baseline_tokens is None else checked_tokens(model, baseline_tokens, like=tokens)
     metric = Metric.checked("logit_diff", model, answers, len(tokens))
     mean, errors, parts = Mean(), [], batches(tokens, batch_size)
@@ -72,12 +74,13 @@ def attribute_tokens(
     return mean.result("logit difference", {"position": list(range(tokens.shape[1]))}, **baselines)
 
 
+@probe
 def attribute_inputs(
     model: Model,
     logits_of: Callable[[Tensor, slice], Tensor],
     inputs: Float[Tensor, "episode *feature"],
     baselines: Float[Tensor, "episode *feature"],
-    answers: Int[Tensor, "episode 2"],
+    answers: Integer[Tensor, "episode 2"],
     axes: Sequence[str],
     *,
     steps: int = 32,
@@ -89,6 +92,7 @@ def attribute_inputs(
     ``axes`` names the dimensions of ``inputs``. The result's baselines are those of `attribute_tokens`.
     """
     check_model(model)
+    check_differentiable(model)
     metric = Metric.checked("logit_diff", model, answers, len(inputs))
     check_count("batch_size", batch_size)
 

@@ -17,6 +17,10 @@ class NoGap(ProbeError):
     """The two runs differ too little to normalise by."""
 
 
+def at_least_float32(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 class Mean:
     """Running means of ``x`` and of an optional ``gap`` to divide it by, with their centred second moments."""
 
@@ -27,7 +31,7 @@ class Mean:
     def add(self, x: Float[Tensor, "*cell episode"], gap: Float[Tensor, " episode"] | None = None) -> None:
         """Merges a batch by Chan, Golub and LeVeque's pairwise update, which does not cancel in float32."""
         size = x.shape[-1]
-        x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+        x = at_least_float32(x.detach())
         share = size / (self.n + size)
         mean = x.mean(dim=-1)
         centred, shift = x - mean[..., None], mean - self._x

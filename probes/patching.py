@@ -6,28 +6,28 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, check_choice, checked_indices, checked_tokens, holds
+from probes.checks import Model, ProbeError, Unsupported, check_choice, checked_indices, checked_tokens, holds
 from probes.fast.engine import Engine
 from probes.fast.patched_runs import patch_cells
 from probes.metrics import Metric
+from probes.modes import probe
 from probes.moments import Patched
 from probes.result import Axes, Result
 from probes.running import batches, last_logits, progress, record
 from probes.sites import SITES, Cell, has_mlps
-from probes.weights import Unsupported
 
 DIRECTIONS = ("denoise", "noise")
 
 
-@torch.no_grad()
+@probe
 def patch_activations(
     model: Model,
-    clean_tokens: Int[Tensor, "episode position"],
-    corrupt_tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
+    clean_tokens: Integer[Tensor, "episode position"],
+    corrupt_tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
     site: str = "resid_pre",
     *,
     by_position: bool | None = None,
@@ -64,7 +64,7 @@ def patch_activations(
                 _Batch(clean[rows], corrupt[rows], measure[rows], denoise), site, cells, advance
             )
             gathered.add(values.view(*map(len, axes.values()), -1), base, source)
-    return gathered.result(measure.quantity, axes)
+    return measure.bounded(gathered.result(measure.quantity, axes))
 
 
 def _axes(model: Model, site: str, by_position: bool | None, layers: Iterable[int] | int | None, length: int) -> Axes:

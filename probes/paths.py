@@ -6,13 +6,14 @@ from functools import partial
 from itertools import product
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from torch import Tensor
 
 from probes.checks import Model, ProbeError, check_choice, checked_tokens
 from probes.fast.edge_patcher import mlp_output
 from probes.fast.engine import Engine, Stream, Trace
 from probes.metrics import Metric
+from probes.modes import probe
 from probes.moments import Patched
 from probes.patching import DIRECTIONS
 from probes.result import Result
@@ -20,12 +21,12 @@ from probes.running import batches, progress
 from probes.sites import layer_parts, parse_components
 
 
-@torch.no_grad()
+@probe
 def patch_paths(
     model: Model,
-    clean_tokens: Int[Tensor, "episode position"],
-    corrupt_tokens: Int[Tensor, "episode position"],
-    answers: Int[Tensor, "episode 2"],
+    clean_tokens: Integer[Tensor, "episode position"],
+    corrupt_tokens: Integer[Tensor, "episode position"],
+    answers: Integer[Tensor, "episode 2"],
     receivers: str | Iterable[str] = "logits",
     into: str | None = None,
     *,
@@ -63,7 +64,7 @@ def patch_paths(
                 advance(1)
             values = engine.measure(bound, torch.stack(ends)).view(len(layers), len(components), -1)
             gathered.add(values, engine.outcome(bound, base), engine.outcome(bound, source))
-    return gathered.result(measure.quantity, {"layer": layers, "component": components})
+    return measure.bounded(gathered.result(measure.quantity, {"layer": layers, "component": components}))
 
 
 def _receivers(model: Model, receivers: str | Iterable[str], into: str | None) -> dict[int, list[int]]:

@@ -62,6 +62,11 @@ def draw_result(ax: Axes, result: Cells, limit: float | None = None) -> None:
         _draw_bars(ax, result)
 
 
+def _plain(label: Any) -> Any:
+    """Matplotlib would read text between two dollar signs as a formula."""
+    return label.replace("$", r"\$") if isinstance(label, str) else label
+
+
 def _centre(result: Cells) -> float:
     """The value that means no effect."""
     return float(result.baselines.get("unpatched", 0))
@@ -79,7 +84,9 @@ def _label(result: Cells) -> str:
 
 def _draw_heatmap(ax: Axes, result: Cells, limit: float | None) -> None:
     (row_name, rows), (column_name, columns) = result.axes.items()
-    frame = pandas.DataFrame(result.values.cpu().numpy(), index=rows, columns=columns)
+    frame = (
+        pandas.DataFrame(result.values.cpu().numpy(), index=rows, columns=columns).rename(_plain).rename(columns=_plain)
+    )
     colour_bar, limit = limit is None, limit or _limit(result)
     largest = float(result.values.nan_to_num(0).abs().max())
     decimals = 3 if largest < 0.05 else 2 if largest < 10 else 1
@@ -113,7 +120,7 @@ def _panels(result: Cells) -> Figure:
     for index, label in enumerate(labels):
         ax = figure.add_subplot(rows, columns, index + 1)
         _draw_heatmap(ax, result.select(**{name: label}), _limit(result))
-        ax.set_title(f"{name} {label}", size=10)
+        ax.set_title(_plain(f"{name} {label}"), size=10)
     figure.colorbar(ax.collections[0], ax=figure.axes, label=_label(result))
     return figure
 
@@ -123,7 +130,7 @@ def _draw_curves(ax: Axes, result: Cells) -> None:
     frame = result.to_frame()
     for label, curve in frame.groupby(groups[0], sort=False) if groups else [(None, frame)]:
         x = curve[along].to_numpy()
-        seaborn.lineplot(x=x, y=curve["value"].to_numpy(), marker="o", markersize=4, label=label, ax=ax)
+        seaborn.lineplot(x=x, y=curve["value"].to_numpy(), marker="o", markersize=4, label=_plain(label), ax=ax)
         ax.fill_between(x, curve["low"], curve["high"], color=ax.lines[-1].get_color(), alpha=0.2, linewidth=0)
     ax.set(xlabel=along, ylabel=result.quantity, xscale="log" if along == "edges kept" else "linear")
     seaborn.despine(ax=ax)
@@ -134,7 +141,9 @@ def _draw_bars(ax: Axes, result: Cells) -> None:
     [name] = result.axes or [""]
     frame = result.to_frame().assign(**{"": ""})
     shown = frame.loc[frame["value"].abs().nlargest(_MOST_BARS).index.sort_values()]
-    seaborn.barplot(x=shown["value"].to_numpy(), y=shown[name].astype(str).to_numpy(), orient="h", color="C0", ax=ax)
+    seaborn.barplot(
+        x=shown["value"].to_numpy(), y=shown[name].astype(str).map(_plain).to_numpy(), orient="h", color="C0", ax=ax
+    )
     ax.hlines(np.arange(len(shown)), shown["low"], shown["high"], color="0.15")
     ax.set(xlabel=_label(result), ylabel=name if len(shown) == len(frame) else f"{name}, the {len(shown)} largest")
     ax.tick_params(axis="y", labelsize=8)

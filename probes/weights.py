@@ -7,11 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from probes.checks import Model, ProbeError
-
-
-class Unsupported(ProbeError):
-    """The model is not one that this package can run from its weights."""
+from probes.checks import Model, Unsupported
 
 
 @dataclass(frozen=True)

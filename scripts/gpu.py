@@ -7,7 +7,6 @@ All that it needs for that is in --out: at most 8 files, of at most 16 MiB each.
 import argparse
 import io
 import os
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from mechicl.errors import MechiclError
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.storage import read_json, write_bytes, write_json
 from mechicl.shipped import shipped_names
+from mechicl.system import command_line
 
 ROOT = Path(__file__).parent.parent
 PIECES = ("tests", "step-paper", "step-paper-28", "step-frozen", "time-to-icl", "probes", "train")
@@ -107,7 +107,7 @@ class Call:
     def _python(self, module: str, *arguments: str) -> str:
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "MECHICL_TEST_DEVICE": self.args.device}
         with (self.out / "log.txt").open("a", encoding="utf-8") as log:
-            print(f"\n$ python -m {module} {shlex.join(arguments)}", file=log, flush=True)
+            print(f"\n$ python -m {command_line(module, *arguments)}", file=log, flush=True)
             argv = [sys.executable, "-m", module, *arguments]
             try:
                 done = subprocess.run(

@@ -9,6 +9,7 @@ from mechicl.episodes.evaluations import Evaluation, evaluations, icl_by_band
 from mechicl.model.episode_model import EpisodeModel
 from mechicl.progress import progress
 from mechicl.seeds import stream
+from probes import exact
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ def episodes_of(model: EpisodeModel, evaluation: Evaluation, n: int, seed: int) 
     return evaluation.sample(model.sampler, n, stream(seed, evaluation.kind, device=model.cfg.device))
 
 
+@exact
 def accuracy(model: EpisodeModel, evaluation: Evaluation, n: int, seed: int) -> Accuracy:
     batch, layout = episodes_of(model, evaluation, n, seed), model.sampler.layout
     scores = evaluation.score(lambda part: model.query_logits(part.tokens), batch, layout)

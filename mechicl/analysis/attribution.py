@@ -23,6 +23,7 @@ def attribute(model: HookedModel, batch: Episodes, by: str, steps: int) -> probe
     return probes.attribute_logits(model, batch.tokens, batch.answers, by)
 
 
+@probes.exact
 def attribute_pixels(
     model: HookedModel,
     images: Float[Tensor, "episode 9 row column"],

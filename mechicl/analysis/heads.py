@@ -19,7 +19,7 @@ def head_scores(model: HookedModel, episodes: Episodes, pattern: str) -> probes.
         raise MechiclError("Scoring heads needs the classes too: give the whole of what sample_episodes returned.")
     if pattern not in PATTERNS:
         raise MechiclError(f"There is no pattern {pattern!r}: use one of {', '.join(PATTERNS)}.")
-    return probes.attention_scores(model, episodes.tokens, *pattern_masks(episodes, pattern))
+    return probes.attention_scores(model, episodes[:].tokens, *pattern_masks(episodes[:], pattern))
 
 
 def ranked_heads(scores: probes.Result, threshold: float = ROLE_THRESHOLD) -> list[str]:

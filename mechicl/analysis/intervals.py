@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from jaxtyping import Int, Shaped
+from scipy.stats import binomtest
 from torch import Tensor
 
 from mechicl.data.layout import Layout
@@ -46,7 +47,12 @@ class Bootstrap:
                 row *= torch.where(single, draws[:, 0], draws.prod(dim=1))
 
     def mean(self, values: Shaped[Tensor, " episode"]) -> Estimate:
-        return self.ratio(values, torch.ones_like(values))
+        """Resampling cannot show an outcome that no episode had, so a share's interval also covers Wilson's."""
+        found = self.ratio(values, torch.ones_like(values))
+        if not ((values == 0) | (values == 1)).all():
+            return found
+        wilson = binomtest(int(values.sum()), len(values)).proportion_ci(method="wilson")
+        return Estimate(found.value, min(found.low, float(wilson.low)), max(found.high, float(wilson.high)))
 
     def ratio(self, above: Shaped[Tensor, " episode"], below: Shaped[Tensor, " episode"]) -> Estimate:
         """Of the two sums. With a mask for ``below``, and ``above`` zero outside it, it is a mean over the mask."""

@@ -20,6 +20,7 @@ from mechicl.errors import MechiclError, nearest
 from mechicl.model.episode_model import EpisodeModel
 from mechicl.runs.version import FORMAT, check_format
 from mechicl.text_files import read_toml
+from probes import exact
 
 _KEYS = ("context", "query", "answer", "ink", "format")
 
@@ -49,18 +50,19 @@ class OwnEpisode(Episodes):
         return Pairs(self, Episodes(tokens, self.classes, labels))
 
 
+@exact
 def make_episode(
-    model: EpisodeModel, context: Sequence[Any], query: Any, answer: str | int | None = None, *, ink: str = "auto"
+    model: EpisodeModel, context: Sequence[Any], query: Any, answer: str | int | None = None, *, ink: str | None = None
 ) -> OwnEpisode:
     """From eight ``(image, label)`` pairs and a query image. Images that share a label count as one class.
 
     An image is a file's path, a Pillow image, or a grey array in [0, 1] or of bytes. A label is one of the model's
     outputs, or a name, which gets an output of middle frequency. ``answer`` is the label that the probes take as right;
-    without it they explain the model's own prediction.
+    without it they explain the model's own prediction. ``ink`` is as ``--ink``, and by default the model's own.
     """
     if not isinstance(model, EpisodeModel):
         raise MechiclError(f"An episode is made for a model, not for {model!r}: open one with mechicl.load.")
-    if ink not in INKS:
+    if (ink := ink or model.config.ink) not in INKS:
         raise MechiclError(f"ink {ink!r} is unknown: use one of {', '.join(INKS)}.")
     pictures, written = zip(*_checked_pairs(context), strict=True)
     ids = _label_ids(model, written)
@@ -71,8 +73,7 @@ def make_episode(
     images = torch.cat(sized)[None].round() / 255
     shown = [ids[label] for label in written]
     tokens = model.tokenize(images, [shown])
-    with torch.no_grad():
-        logits = model.query_logits(tokens)[0]
+    logits = model.query_logits(tokens)[0].float()
     prediction = max(ids, key=lambda label: logits[ids[label]].item())
     labels = tokens.new_tensor([[*shown, ids[prediction if answer is None else answer]]])
     probabilities = {label: logits.softmax(dim=0)[output].item() for label, output in ids.items()}
@@ -96,7 +97,7 @@ def read_episode(model: EpisodeModel, path: str | os.PathLike[str]) -> OwnEpisod
             return path.parent / Path(image).expanduser()
 
         context = [(located(image), label) for image, label in _checked_pairs(content["context"])]
-        query, ink = located(content["query"]), content.get("ink", "auto")
+        query, ink = located(content["query"]), content.get("ink")
         return make_episode(model, context, query, content.get("answer"), ink=ink)
     except MechiclError as error:
         raise MechiclError(f"In {path}: {error}") from error

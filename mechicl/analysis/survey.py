@@ -56,9 +56,11 @@ def _ablation_curves(model: HookedModel, heads: list[str], icl: Episodes, seed: 
     iwl = episodes_of(model, evaluations(model.sampler.layout)["iwl_common"], len(icl), seed)
     sizes = np.linspace(0, len(heads), _ABLATION_POINTS).round().astype(int).tolist()
     curves = {}
-    for name, batch, metric in (("icl", icl, "two_choice"), ("iwl", iwl, "accuracy")):
+    synonyms = model.sampler.layout.labels_per_class
+    rights = iwl.classes[:, -1:] * synonyms + torch.arange(synonyms, device=iwl.classes.device)
+    for name, batch, answers, metric in (("icl", icl, icl.answers, "two_choice"), ("iwl", iwl, rights, "accuracy_any")):
         controls: dict[str, Any] = {"random_groups": _RANDOM_GROUPS, "generator": stream(seed, "random heads")}
         curves[name] = probes.ablation_curve(
-            model, batch.tokens, batch.answers, heads, sizes=sizes, metric=metric, **controls
+            model, batch.tokens, answers, heads, sizes=sizes, metric=metric, **controls
         )
     return curves

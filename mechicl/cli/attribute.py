@@ -23,6 +23,8 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.by == "pixel":
         args.episodes = min(args.episodes, _PIXEL_EPISODES)
+    elif args.by != "token":
+        parser.note_ignored(args, "ig_steps", f"with --by {args.by}")
 
     from mechicl.analysis.attribution import attribute
     from mechicl.model.sampling import sample_episodes

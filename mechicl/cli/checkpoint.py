@@ -11,6 +11,7 @@ from mechicl.config import MAX_SEED
 from mechicl.episodes.kinds import COUNTERFACTUALS
 from mechicl.errors import MechiclError
 from mechicl.shipped import shipped_names
+from mechicl.system import check_writable
 
 if TYPE_CHECKING:
     from mechicl.model.hooked import HookedModel
@@ -47,6 +48,10 @@ def _figure_path(text: str) -> Path:
     path = Path(text).expanduser()
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
         raise argparse.ArgumentTypeError(f"{text} is not a figure's file: give a name that ends in .png, .svg or .pdf")
+    try:
+        check_writable(path)
+    except MechiclError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
     return path
 
 

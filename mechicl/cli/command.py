@@ -1,6 +1,7 @@
 """Flags, errors and output, the same for every command."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from mechicl.allocator import keep_freed_memory
-from mechicl.config import check_range
+from mechicl.config import check_range, flag_of
 from mechicl.errors import MechiclError
 
 
@@ -23,6 +24,10 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise MechiclError(f"{message}. See {self.prog} --help.")
+
+    def note_ignored(self, args: argparse.Namespace, name: str, reason: str) -> None:
+        if str(getattr(args, name)) != str(self.get_default(name)):
+            print(f"{flag_of(name)} has no effect {reason}.", file=sys.stderr)
 
     def add_number(self, flag: str, default: float, low: float, high: float, help: str) -> None:
         """A flag of the default's type that refuses values outside ``low`` to ``high``."""
@@ -45,6 +50,9 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     """Runs a command. What the user can fix ends in one line on standard error, without a traceback."""
     try:
         keep_freed_memory()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A pipe's encoding may lack some characters of a name or a message.
+            sys.stdout.reconfigure(errors="backslashreplace")
         main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:

@@ -36,6 +36,10 @@ def parse_with_config(parser: Parser, argv: list[str]) -> argparse.Namespace:
         if "grid" in args:
             # What the command line says of a setting replaces what the file says of it, as a value or as an axis.
             typed = {*map(axis_name, args.grid or []), *given_settings(args)}
+            if args.seeds:
+                stored["grid"] = [text for text in stored.get("grid", []) if axis_name(text) != "seed"]
+            elif "seed" in map(axis_name, args.grid or []):
+                typed.add("seeds")
             stored = {name: value for name, value in stored.items() if name not in typed}
             stored["grid"] = [text for text in stored.get("grid", []) if axis_name(text) not in typed]
         studies = stored.pop("studies", [])

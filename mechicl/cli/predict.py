@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mechicl.cli.checkpoint import CheckpointParser, opened
 from mechicl.cli.command import print_json
+from mechicl.system import check_writable
 
 
 def main(argv: list[str]) -> None:
@@ -13,6 +14,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--probes", action="store_true", help="also run every probe, and draw each")
     parser.add_argument("--out", type=Path, default="episode-probes", help="the figures' folder (default: %(default)s)")
     args = parser.parse_args(argv)
+    if args.probes:
+        check_writable(args.out.expanduser(), folder=True)
+    else:
+        parser.note_ignored(args, "out", "without --probes")
 
     from mechicl.analysis.episode_probes import probe_episode
     from mechicl.analysis.prediction import read_episode

@@ -5,6 +5,7 @@ from pathlib import Path
 from mechicl.cli.checkpoint import CheckpointParser, opened, provenance
 from mechicl.cli.command import print_json
 from mechicl.errors import MechiclError
+from mechicl.system import check_writable
 
 
 def main(argv: list[str]) -> None:
@@ -15,6 +16,7 @@ def main(argv: list[str]) -> None:
     out = args.out.expanduser()
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise MechiclError(f"--out {args.out} is not a page's file: give a name that ends in .html.")
+    check_writable(out)
 
     from mechicl.analysis.overview import study_model
     from mechicl.runs.storage import write_bytes

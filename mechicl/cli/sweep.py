@@ -1,6 +1,7 @@
 """Run one of the paper's studies, or your own grid, and draw its figure."""
 
 import argparse
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,9 @@ def main(argv: list[str]) -> None:
             check_range(f"--{flag}", getattr(args, flag), 1, 10_000)
     chosen = choose(args.studies, preset)
     runs = [run for name, study in chosen.items() for run in plan(name, study, preset, settings, axes, args.seeds)]
+    for name, study in chosen.items():
+        for key in study.fixed.keys() & {*axes, *settings}:
+            print(f"The study {name} always has {key} = {study.fixed[key]}, whatever the flags say.", file=sys.stderr)
     out = (args.out or Path("runs", f"sweep-{preset}")).expanduser()
     results = (args.results or out / "results").expanduser()
     if args.dry_run:

@@ -1,6 +1,5 @@
 """Train the encoder and the Transformer, and write a run folder."""
 
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from mechicl.cli.config_file import parse_with_config
 from mechicl.cli.settings import add_settings, given_options, given_settings
 from mechicl.config import PRESETS, flag_of
 from mechicl.errors import MechiclError
+from mechicl.system import command_line
 
 
 def _parser() -> Parser:
@@ -32,7 +32,6 @@ def main(argv: list[str]) -> None:
     config = PRESETS[preset].override(settings)
     options = replace(given_options(args), max_minutes=args.max_minutes)
 
-    from mechicl.runs.folder import RunFolder
     from mechicl.training.logs import describe
     from mechicl.training.run import Paused, resume, start
 
@@ -40,9 +39,7 @@ def main(argv: list[str]) -> None:
         if args.resume:
             folder = resume(args.resume.expanduser(), options)
         else:
-            folder = start(
-                config, (args.out or RunFolder.first_free(preset).path).expanduser(), options, given=settings
-            )
+            folder = start(config, args.out and args.out.expanduser(), options, settings, preset)
     except Paused as paused:
         folder, step, following = paused.folder, paused.step, options.resume_command(paused.folder.path)
         text = f"{paused}, as --max-minutes {options.max_minutes:g} have passed.\nTo continue:"
@@ -50,7 +47,7 @@ def main(argv: list[str]) -> None:
         last = folder.read_metrics()[-1]
         attends = folder.read_config().architecture == "transformer"
         name, action = ("patch", "patch its heads") if attends else ("evaluate", "evaluate it")
-        step, following = last["step"], f"python -m mechicl.{name} --checkpoint {shlex.quote(str(folder.path))}"
+        step, following = last["step"], command_line("python", "-m", f"mechicl.{name}", "--checkpoint", folder.path)
         text = f"Finished {folder.path}: {describe(last, step)}\nNext, {action}:"
     if args.json:
         state = {"finished": step == folder.read_config().steps, "step": step}

@@ -2,9 +2,17 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int, UInt8
 from torch import Tensor
+
+DATA_FORMAT = 3
+"""How files become classes. A stored run's data is read again in the format that it was first read in.
+
+Format 1 reads PNG alone, inverts nothing, and keeps outer folders in the names. Format 2 skips TIFF, leaves images of
+zeros and ones black, and keeps copies of an image in several classes.
+"""
 
 
 @dataclass(frozen=True)
@@ -20,12 +28,15 @@ class Characters:
     counts: Int[Tensor, " character"]
     fingerprint: str
     names: tuple[str, ...] = ()
+    data_format: int = DATA_FORMAT
 
 
 def resize(images: Float[Tensor, "n h w"], size: int) -> Float[Tensor, "n size size"]:
     """The one resampling that both data sets and users' images go through."""
     if images.shape[1:] == (size, size):
         return images
+    if images.dtype in (torch.float16, torch.bfloat16):
+        return resize(images.float(), size).to(images.dtype)
     if images.is_mps:
         # It has no backward pass for antialiasing, and before PyTorch 2.7 no forward pass.
         return resize(images.cpu(), size).to(images.device)

@@ -5,11 +5,10 @@ import os
 import urllib.request
 from pathlib import Path
 
-from filelock import FileLock
-
 from mechicl.data.files import read_characters
 from mechicl.errors import MechiclError
 from mechicl.progress import progress
+from mechicl.system import locked
 
 OMNIGLOT_URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
 OMNIGLOT_HASHES = {
@@ -17,6 +16,7 @@ OMNIGLOT_HASHES = {
     "images_evaluation.zip": "83b0015369a4bdc6f1fdf8ee6ab2d6605b79e3b8db06313fe7a089523fc64a81",
 }
 """SHA-256 of each zip's characters' names and decoded pixels, so that a mirror may pack them in its own way."""
+_SECONDS_TO_WAIT = 120
 
 
 def fetch_omniglot() -> Path:
@@ -31,7 +31,7 @@ def fetch_omniglot() -> Path:
             continue
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / ".lock"):
+            with locked(folder / ".lock", _SECONDS_TO_WAIT, "downloading"):
                 if not (folder / name).exists():
                     _download(f"{base}/{name}", folder / name, expected)
         except (OSError, ValueError, http.client.HTTPException) as error:
@@ -62,7 +62,7 @@ def _download(url: str, target: Path, expected: str) -> None:
             with progress(f"Downloading {target.name}", length) as advance:
                 while chunk := response.read(1 << 16):
                     advance(file.write(chunk))
-        if read_characters(partial, size=1, min_images=1, ink="dark").fingerprint != expected:
+        if read_characters(partial, size=1, min_images=1, ink="dark", data_format=2).fingerprint != expected:
             raise ValueError("its images are not Omniglot's")
         partial.replace(target)
     finally:

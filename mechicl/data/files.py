@@ -10,39 +10,50 @@ from pathlib import Path
 
 import torch
 
-from mechicl.data.characters import Characters, resize
+from mechicl.data.characters import DATA_FORMAT, Characters, resize
+from mechicl.data.copies import without_copies
 from mechicl.data.decoding import FORMAT_NAMES, FORMATS, check_file_size, decode
 from mechicl.data.listing import File, list_files
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
 
 MAX_TOTAL_BYTES = 50 * 10**9
-_OTHER_IMAGES = (".gif", ".tif", ".tiff", ".heic", ".avif", ".svg", ".pgm", ".ppm")
+MAX_TOTAL_PIXELS = 16 * 10**9
+_OTHER_IMAGES = (".gif", ".heic", ".avif", ".svg", ".pgm", ".ppm")
 _SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation")
 
 Folders = dict[tuple[str, ...], list[File]]
 
 
-def read_characters(path: Path, size: int, min_images: int, ink: str, plain: bool = False) -> Characters:
-    """Every character under ``path``, in an order that depends on the characters' names alone.
+def check_pixels(images: int, size: int) -> None:
+    if images * size**2 > MAX_TOTAL_PIXELS:
+        raise MechiclError(
+            f"{images:,} images of {size} × {size} pass the limit of {MAX_TOTAL_PIXELS:,} pixels in memory: lower "
+            "--image-size, or use fewer."
+        )
 
-    ``plain`` reads in the first data format, for the runs that used it: PNG files only, and with any outer folder.
-    """
+
+def read_characters(path: Path, size: int, min_images: int, ink: str, data_format: int = DATA_FORMAT) -> Characters:
+    """Every character under ``path``, in an order that depends on the characters' names alone."""
+    plain, newest = data_format == 1, data_format == DATA_FORMAT
+    suffixes = (".png",) if plain else tuple(suffix for suffix, kind in FORMATS.items() if newest or kind != "TIFF")
     with ExitStack() as stack:
-        folders = _by_folder(list_files(path, stack, plain), path, (".png",) if plain else tuple(FORMATS))
+        folders = _by_folder(list_files(path, stack, suffixes, plain), path, suffixes)
         if not plain:
             folders = _classes_of(folders, path)
         order = sorted(folders, key=lambda folder: (hashlib.sha256(_name(folder)).digest(), folder))
         _check_counts([folders[folder] for folder in order], min_images)
-        digest, pixels, inverted = hashlib.sha256(), [], 0
+        digest, pixels, contents, inverted = hashlib.sha256(), [], [], 0
         _warn_of_split_classes(folders)
         counts = torch.tensor([len(folders[folder]) for folder in order])
+        check_pixels(int(counts.sum()), size)
         with progress(f"Reading {counts.sum().item():,} images in {len(order):,} folders", len(order)) as advance:
             for folder in order:
                 digest.update(_name(folder))
                 for file in sorted(folders[folder], key=lambda file: file.parts if plain else _name(file.parts[-1:])):
-                    drawing, was_light = decode(file.read(), file.shown, ink)
-                    digest.update(drawing.numpy().tobytes())
+                    drawing, was_light = decode(file.read(), file.shown, ink, stretch=newest)
+                    digest.update(content := drawing.numpy().tobytes())
+                    contents.append((drawing.shape, hashlib.sha256(content).digest()))
                     pixels.append(resize(drawing[None].float(), size).round().byte())
                     inverted += was_light
                 advance(1)
@@ -51,7 +62,8 @@ def read_characters(path: Path, size: int, min_images: int, ink: str, plain: boo
         advice = mixed if inverted < len(pixels) else "--ink dark would leave them."
         say(f"Inverted {inverted:,} of {len(pixels):,} images, which look light on dark. {advice}")
     names = tuple(unicodedata.normalize("NFC", "/".join(folder)) for folder in order)
-    return Characters(torch.cat(pixels), counts, digest.hexdigest(), names)
+    characters = Characters(torch.cat(pixels), counts, digest.hexdigest(), names, data_format)
+    return without_copies(characters, contents, min_images)
 
 
 def _by_folder(files: Iterable[File], path: Path, suffixes: tuple[str, ...]) -> Folders:

@@ -1,6 +1,7 @@
 """Listing the files of a data set, in folders and in zips."""
 
 import os
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -9,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from mechicl.data.decoding import FORMATS
 from mechicl.errors import MechiclError
 from mechicl.progress import say
 
@@ -28,13 +28,18 @@ class File:
     read: Callable[[], bytes]
 
 
-def list_files(path: Path, stack: ExitStack, plain: bool = False) -> Iterator[File]:
+def list_files(path: Path, stack: ExitStack, suffixes: tuple[str, ...], plain: bool) -> Iterator[File]:
     """Leaves out what is hidden. The zips stay open until ``stack`` closes.
 
     The zips in a folder are read only if nothing is unpacked there, since they may be backups. Each counts as a folder
     of its name. ``plain`` is the first data format's way: a zip hides the folder of its name, and all else is merged.
     """
     if path.is_file():
+        if not _is_zip(path) and not zipfile.is_zipfile(path):
+            fix = "unpack it, and give its folder" if tarfile.is_tarfile(path) else "give a folder of images a class"
+            raise MechiclError(f"--data {path} is neither a folder nor a zip, which are all that is read: {fix}.")
+        if path.suffix.lower() == ".npz":
+            raise MechiclError(f"--data {path} holds arrays, which are not read: save a folder of images a class.")
         yield from _in_zip(path, stack)
         return
     # A zip beside its own unpacked folder, or beside Omniglot's "small" subsets, must not count a character twice.
@@ -48,7 +53,7 @@ def list_files(path: Path, stack: ExitStack, plain: bool = False) -> Iterator[Fi
         return
     files = [file for child in children if child not in zips for file in _on_disk(child, path, frozenset())]
     yield from files
-    if not any(len(file.parts) > 1 and file.parts[-1].lower().endswith(tuple(FORMATS)) for file in files):
+    if not any(len(file.parts) > 1 and file.parts[-1].lower().endswith(suffixes) for file in files):
         for archive in zips:
             for file in _in_zip(archive, stack):
                 yield file if file.parts[0] == archive.stem else replace(file, parts=(archive.stem, *file.parts))

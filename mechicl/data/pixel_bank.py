@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from mechicl.config import Config
 from mechicl.data.characters import Characters
 from mechicl.data.layout import TRANSFORMS, Layout
+from mechicl.seeds import stream
 
 _NOISY_COPIES = 20
+_PIXELS_PER_BATCH = 1024 * 28 * 28
 
 
 def images_per_class(characters: Characters, layout: Layout, config: Config) -> Int[Tensor, " class"]:
@@ -50,6 +52,38 @@ class PixelBank(nn.Module):
         flat = self.drawings.index_select(0, drawing.flatten())
         turned = flat.gather(1, self.turns.index_select(0, transform.flatten()))
         return (turned / 255).view(*drawing.shape, self.size, self.size)
+
+
+class TokenPixels:
+    """The picture that an image's id always means, with its noise."""
+
+    def __init__(self, bank: PixelBank, config: Config) -> None:
+        self.bank, self.config = bank, config
+        self.batch = max(1, _PIXELS_PER_BATCH // bank.size**2)
+        self._states = [stream(config.seed, "stored noise").get_state()]
+
+    def __call__(self, ids: Int[Tensor, " n"]) -> Float[Tensor, "n size size"]:
+        pixels = self.bank(ids)
+        if not self.config.noise:
+            return pixels
+        if self.config.noise_draws:
+            ids, noise = ids.cpu(), torch.empty(pixels.shape)
+            for number in (ids // self.batch).unique().tolist():
+                chosen = ids // self.batch == number
+                noise[chosen] = self._stored_noise(number)[ids[chosen] % self.batch]
+        else:
+            draws = [torch.randn(pixels.shape[1:], generator=stream(index, "token noise")) for index in ids.tolist()]
+            noise = torch.stack(draws)
+        return pixels + self.config.noise * noise.to(pixels.device)
+
+    def _stored_noise(self, number: int) -> Float[Tensor, "n size size"]:
+        """Stored draws come from one stream, batch after batch. Its state is kept at the start of each."""
+        for each in range(min(number, len(self._states) - 1), number + 1):
+            rng = torch.Generator().set_state(self._states[each])
+            count = min(self.batch, len(self.bank.source) - each * self.batch)
+            noise = torch.randn(count, self.bank.size, self.bank.size, generator=rng)
+            self._states[each + 1 : each + 2] = [rng.get_state()]
+        return noise
 
 
 def first_ids(counts: Int[Tensor, " group"]) -> Int[Tensor, " group"]:

@@ -4,15 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from mechicl.config import MIN_IMAGES, Config, flag_of
-from mechicl.data.characters import Characters
+from mechicl.data.characters import DATA_FORMAT, Characters
 from mechicl.data.download import fetch_omniglot
-from mechicl.data.files import read_characters
+from mechicl.data.files import check_pixels, read_characters
 from mechicl.data.glyphs import draw_glyphs
 from mechicl.data.layout import TRANSFORMS
 from mechicl.errors import MechiclError
-
-DATA_FORMAT = 2
-"""How files become classes. Format 1 reads PNG alone, inverts nothing, and keeps outer folders in the names."""
 
 ADAPTABLE = ("classes", "heldout_characters")
 """The settings whose defaults shrink to fit a small data set."""
@@ -26,6 +23,7 @@ def glyph_count(config: Config) -> int:
 def load_characters(config: Config, data_format: int = DATA_FORMAT) -> Characters:
     """The characters that ``config.data`` names, at the configured size."""
     if config.data == "glyphs":
+        check_pixels(glyph_count(config) * 20, config.image_size)
         return draw_glyphs(config.image_size, glyph_count(config))
     path = fetch_omniglot() if config.data == "omniglot" else Path(config.data).expanduser()
     if not config.data or not path.exists():
@@ -33,9 +31,7 @@ def load_characters(config: Config, data_format: int = DATA_FORMAT) -> Character
             f"--data {config.data} does not exist: give glyphs, omniglot, or a folder or zip with one folder a class."
         )
     least = min(config.exemplars, MIN_IMAGES)
-    if data_format == 1:
-        return read_characters(path, config.image_size, least, "dark", plain=True)
-    return read_characters(path, config.image_size, least, config.ink)
+    return read_characters(path, config.image_size, least, "dark" if data_format == 1 else config.ink, data_format)
 
 
 def fitted(config: Config, characters: Characters, given: Collection[str]) -> tuple[Config, str]:

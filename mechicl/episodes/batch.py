@@ -17,40 +17,42 @@ class Episodes:
     """Image, label, ..., image, label, query image.
 
     A label's token is its output id, and the images' tokens follow the labels'. The query's class and the answer
-    come last in ``classes`` and ``labels``.
+    come last in ``classes`` and ``labels``. ``batch[0]`` is one episode, without the first dimension.
     """
 
-    tokens: Int[Tensor, "episode 17"]
-    classes: Int[Tensor, "episode 9"]
-    labels: Int[Tensor, "episode 9"]
+    tokens: Int[Tensor, "*episode position"]
+    classes: Int[Tensor, "*episode slot"]
+    labels: Int[Tensor, "*episode slot"]
 
     @classmethod
     def join(cls, parts: list["Episodes"]) -> "Episodes":
         return Episodes(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Episodes)))
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return len(torch.atleast_2d(self.tokens))
 
-    def __getitem__(self, rows: slice | Tensor) -> "Episodes":
-        return Episodes(self.tokens[rows], self.classes[rows], self.labels[rows])
+    def __getitem__(self, rows: int | slice | list[int] | Tensor) -> "Episodes":
+        return Episodes(*(torch.atleast_2d(part)[rows] for part in (self.tokens, self.classes, self.labels)))
 
     def split(self, size: int) -> list["Episodes"]:
         """Batches of at most ``size`` episodes."""
         return [self[start : start + size] for start in range(0, len(self), size)]
 
     @property
-    def answers(self) -> Int[Tensor, "episode 2"]:
+    def answers(self) -> Int[Tensor, "*episode 2"]:
         """The right label, and the first other label of the context: in an ICL episode, the only other one."""
-        right, context = self.labels[:, -1:], self.labels[:, :-1]
+        right, context = self.labels[..., -1:], self.labels[..., :-1]
         differs = context != right
-        if not differs.is_meta and not differs.any(dim=1).all():
+        if not differs.is_meta and not differs.any(dim=-1).all():
             raise MechiclError("Some of these episodes show one label only, so have no wrong one: use 'icl' episodes.")
-        return torch.cat([right, context.gather(1, differs.int().argmax(dim=1, keepdim=True))], dim=1)
+        return torch.cat([right, context.gather(-1, differs.int().argmax(dim=-1, keepdim=True))], dim=-1)
 
-    def relabelled(self, answers: Int[Tensor, "episode 2"]) -> "Episodes":
+    def relabelled(self, answers: Int[Tensor, "*episode 2"]) -> "Episodes":
         """The same ICL episodes with a new right label and a new wrong one."""
-        labels = torch.where(self.classes == self.classes[:, -1:], answers[:, :1], answers[:, 1:])
-        return Episodes(interleave(self.tokens[:, ::2], labels), self.classes, labels)
+        labels = torch.where(self.classes == self.classes[..., -1:], answers[..., :1], answers[..., 1:])
+        tokens = self.tokens.clone()
+        tokens[..., 1::2] = labels[..., :-1]
+        return Episodes(tokens, self.classes, labels)
 
 
 def interleave(images: Tensor, labels: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from mechicl.episodes.repetition import slot_pattern, spaced_points
 from mechicl.errors import MechiclError
 from mechicl.seeds import large_integers
 
+MAX_EPISODES = 2_000_000
 _SLOTS = PAIRS + 1
 # Integer thresholds keep the Zipf tail exact on devices without float64.
 _RESOLUTION = 2**52
@@ -63,8 +64,8 @@ class Sampler(nn.Module):
         """See ``mechicl.sample_episodes``."""
         if kind not in KINDS:
             raise MechiclError(f"There is no episode kind {kind!r}: use one of {', '.join(KINDS)}.")
-        if not isinstance(n, Integral) or n < 1:
-            raise MechiclError(f"Cannot sample {n!r} episodes: ask for a whole number, 1 or more.")
+        if not isinstance(n, Integral) or not 1 <= n <= MAX_EPISODES:
+            raise MechiclError(f"Cannot sample {n!r} episodes: ask for 1 or more, and at most {MAX_EPISODES:,}.")
         if label_ranks is not None and kind not in ("icl", "icl_trained"):
             raise MechiclError(f"{kind!r} episodes keep their trained labels: label_ranks is for icl and icl_trained.")
         if class_ranks is not None and kind in ("bursty", "non_bursty", "icl"):

@@ -46,6 +46,10 @@ class ModelConfig:
     use_attn_result: bool = False
     use_split_qkv_input: bool = False
     use_hook_mlp_in: bool = False
+    use_attn_in: bool = False
+    default_prepend_bos: bool = False
+    n_params: int = 0
+    """As TransformerLens counts them: the blocks' matrices alone."""
 
     @property
     def d_vocab_out(self) -> int:

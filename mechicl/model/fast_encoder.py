@@ -29,8 +29,8 @@ _POSITIONS_PER_CHUNK = 16_384
 
 def encode(encoder: Encoder, images: Float[Tensor, "n h w"], groups: int = 0) -> Float[Tensor, "n d_model"]:
     """``encoder(images, groups)``, for images that need no gradient."""
-    if images.is_mps:
-        # Its channels-last batch norm has a wrong backward pass.
+    if images.is_mps or images.dtype in (torch.float16, torch.bfloat16):
+        # The first's channels-last batch norm has a wrong backward pass, and the others are too coarse to fold it in.
         return encoder(images, groups)
     if not images.is_cpu or torch.compiler.is_compiling():
         # One channel is both layouts at once, so `contiguous` would do nothing, where `to` sets the strides.

@@ -5,21 +5,28 @@ from operator import attrgetter
 from typing import Any, final
 
 import torch
-from jaxtyping import Float, Int
+import torch.nn.functional as F
+from jaxtyping import Float, Int, Integer
 from torch import Tensor
-from transformer_lens import ActivationCache, FactoredMatrix
+from transformer_lens import FactoredMatrix
+from transformer_lens.utilities import composition_scores
 
 from mechicl.config import Config
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import ModelConfig, Weights
 from mechicl.model.episode_model import EpisodeModel
+from mechicl.model.processing import Cache, process_weights
+from mechicl.model.stacking import joined
+from mechicl.model.tokens import refuse_bos
 from mechicl.model.transformer import Transformer
 
 _HOOK_FLAGS = {
     "hook_result": "use_attn_result",
+    "hook_attn_in": "use_attn_in",
     "hook_mlp_in": "use_hook_mlp_in",
     **dict.fromkeys(("hook_q_input", "hook_k_input", "hook_v_input"), "use_split_qkv_input"),
 }
+_MATRICES = ("attn.W_Q", "attn.W_K", "attn.W_V", "attn.W_O", "mlp.W_in", "mlp.W_out")
 
 
 def _weight(path: str) -> Any:
@@ -27,7 +34,11 @@ def _weight(path: str) -> Any:
 
 
 def _stacked(path: str) -> Any:
-    return property(lambda self: torch.stack([attrgetter(path)(block) for block in self.blocks]))
+    def stack(self: Transformer) -> Tensor:
+        parts = [attrgetter(path)(block) for block in self.blocks]
+        return joined(parts).view(len(parts), *parts[0].shape)
+
+    return property(stack)
 
 
 @final
@@ -45,6 +56,14 @@ class HookedModel(Transformer, EpisodeModel):
         self.load_state_dict(weights)
         self.setup()
         self.eval()
+        self.cfg.n_params = sum(block.get_parameter(name).numel() for block in self.blocks for name in _MATRICES)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigning to a weight's short name, as ``model.W_U *= 2`` does, writes into the weight."""
+        if not (name.startswith(("W_", "b_")) and hasattr(type(self), name)):
+            return super().__setattr__(name, value)
+        with torch.no_grad():
+            getattr(self, name).copy_(value)
 
     def forward(
         self,
@@ -52,19 +71,56 @@ class HookedModel(Transformer, EpisodeModel):
         return_type: str | None = "logits",
         start_at_layer: int | None = None,
         stop_at_layer: int | None = None,
+        *,
+        answers: Any = None,
+        loss_per_token: bool = False,
+        tokens: Any = None,
+        attention_mask: Tensor | None = None,
+        prepend_bos: bool | None = None,
+        padding_side: str | None = None,
+        shortformer_pos_embed: None = None,
     ) -> Any:
         """Logits ``[batch, pos, label]`` for tokens ``[batch, pos]``. Only the last position's were trained.
 
         As in HookedTransformer, with ``start_at_layer`` the input is the residual stream, with ``stop_at_layer`` the
-        output is, and ``return_type=None`` skips the logits.
+        output is, and ``return_type`` may be ``"loss"`` (see `loss_fn`), ``"both"`` or ``None``.
         """
-        if return_type not in ("logits", None):
-            raise MechiclError(
-                "return_type must be 'logits' or None: the tokens hold no answer to take a loss against."
-            )
+        if return_type not in ("logits", "loss", "both", None):
+            raise MechiclError(f"There is no return_type {return_type!r}: use 'logits', 'loss', 'both' or None.")
+        if attention_mask is not None and not attention_mask.all():
+            raise MechiclError("Episodes are never padded: leave attention_mask out, and run each length by itself.")
+        refuse_bos(prepend_bos)
         if start_at_layer is None:
-            input = self._encoded(self.to_tokens(input))
-        return super().forward(input, return_type, start_at_layer, stop_at_layer)
+            input = tokens = self.to_tokens(input)
+        output = super().forward(input, return_type, start_at_layer, stop_at_layer)
+        if return_type in ("logits", None) or stop_at_layer is not None:
+            return output
+        loss = self.loss_fn(output, tokens, per_token=loss_per_token, answers=answers)
+        return loss if return_type == "loss" else (output, loss)
+
+    def loss_fn(
+        self, logits: Tensor, tokens: Any, attention_mask: None = None, per_token: bool = False, answers: Any = None
+    ) -> Tensor:
+        """The cross-entropy of the query's ``answers``, which training minimised: give ``batch.answers``.
+
+        Without them it is, as for a language model, that of each next token which is a label. It was never trained.
+        """
+        if answers is not None:
+            right = torch.as_tensor(answers).to(logits.device, torch.long).reshape(len(logits), -1)[:, :1]
+            predictions = logits[:, -1:]
+        elif tokens is not None:
+            right = self.to_tokens(tokens)[:, 1::2]
+            predictions = logits[:, : 2 * right.shape[1] : 2]
+        if (answers is None and tokens is None) or not right.numel() or not self._are_labels(right):
+            raise MechiclError("A loss needs labels to predict: give answers=batch.answers.")
+        return F.cross_entropy(predictions.mT, right, reduction="none" if per_token else "mean")
+
+    def input_to_embed(
+        self, input: Any, prepend_bos: bool | None = None, **_: Any
+    ) -> tuple[Tensor, Tensor, None, None]:
+        """The stream that enters the first block, and the tokens. There is no shortformer embedding, and no mask."""
+        tokens = self.to_tokens(input, prepend_bos=prepend_bos)
+        return self(tokens, stop_at_layer=0), tokens, None, None
 
     def query_logits(self, tokens: Int[Tensor, "n pos"]) -> Float[Tensor, "n label"]:
         """``model(tokens)[:, -1]``, without computing the logits of the other positions."""
@@ -88,7 +144,7 @@ class HookedModel(Transformer, EpisodeModel):
 
     @property
     def W_E_pos(self) -> Float[Tensor, "label_and_position d_model"]:
-        return torch.cat([self.W_E, self.W_pos])
+        return joined([self.W_E, self.W_pos]).view(-1, self.cfg.d_model)
 
     @property
     def OV(self) -> FactoredMatrix:
@@ -110,11 +166,55 @@ class HookedModel(Transformer, EpisodeModel):
     def set_use_hook_mlp_in(self, use_hook_mlp_in: bool) -> None:
         self.cfg.use_hook_mlp_in = use_hook_mlp_in
 
+    def set_use_attn_in(self, use_attn_in: bool) -> None:
+        self.cfg.use_attn_in = use_attn_in
+
+    def all_composition_scores(self, mode: str) -> Float[Tensor, "layer head later_layer later_head"]:
+        """HookedTransformer's, on the weights as they are. ``probes.composition_scores`` folds the norms in first."""
+        if mode not in ("Q", "K", "V"):
+            raise MechiclError(f"There is no composition {mode!r}: use 'Q', 'K' or 'V'.")
+        scores = composition_scores(self.OV, {"Q": self.QK, "K": self.QK.T, "V": self.OV}[mode], broadcast_dims=True)
+        layer = torch.arange(self.cfg.n_layers, device=scores.device)
+        return scores.where(layer[:, None, None, None] < layer[:, None], 0)
+
+    def process_weights_(
+        self,
+        fold_ln: bool = True,
+        center_writing_weights: bool = True,
+        center_unembed: bool = True,
+        fold_value_biases: bool = True,
+    ) -> None:
+        """HookedTransformer's processing, in place. The probabilities that the model gives stay the same."""
+        centring = {"center_writing_weights": center_writing_weights, "center_unembed": center_unembed}
+        process_weights(self, fold_ln=fold_ln, fold_value_biases=fold_value_biases, **centring)
+
     def run_with_cache(
         self, *args: Any, return_cache_object: bool = True, remove_batch_dim: bool = False, **kwargs: Any
     ) -> tuple[Any, Any]:
-        out, cache = super().run_with_cache(*args, remove_batch_dim=remove_batch_dim, **kwargs)
-        return out, ActivationCache(cache, self, has_batch_dim=not remove_batch_dim) if return_cache_object else cache
+        """With ``incl_bwd``, the cache also has the gradients of `loss_fn`, under names that end in ``_grad``."""
+        if args and kwargs.get("start_at_layer") is None:
+            args = (self.to_tokens(args[0]), *args[1:])
+        if remove_batch_dim and args and len(args[0]) != 1:
+            raise MechiclError(f"remove_batch_dim needs one episode, not {len(args[0])}: give tokens[0].")
+        caching = {
+            name: kwargs.pop(name) for name in ("names_filter", "incl_bwd", "device", "pos_slice") if name in kwargs
+        }
+        closing = {name: kwargs.pop(name) for name in ("reset_hooks_end", "clear_contexts") if name in kwargs}
+        cache, forward, backward = self.get_caching_hooks(remove_batch_dim=remove_batch_dim, **caching)
+        with self.hooks(forward, backward, **closing):
+            out = self._with_backward(*args, **kwargs) if caching.get("incl_bwd") else self(*args, **kwargs)
+        return out, Cache(cache, self, has_batch_dim=not remove_batch_dim) if return_cache_object else cache
+
+    def _with_backward(self, input: Any, return_type: str | None = "logits", **kwargs: Any) -> Any:
+        if torch.is_inference_mode_enabled() or kwargs.get("stop_at_layer") is not None or not self.W_E.requires_grad:
+            raise MechiclError(
+                "incl_bwd needs the gradients of a loss: leave out inference_mode and stop_at_layer, and call "
+                "model.requires_grad_()."
+            )
+        with torch.enable_grad():
+            logits, loss = self(input, "both", **kwargs)
+            loss.mean().backward()
+        return {"logits": logits, "loss": loss, "both": (logits, loss), None: None}[return_type]
 
     def run_with_hooks(self, *args: Any, **kwargs: Any) -> Any:
         for name, _ in kwargs.get("fwd_hooks", ()):
@@ -137,13 +237,16 @@ class HookedModel(Transformer, EpisodeModel):
         super().add_hook(name, *args, **kwargs)
 
     def tokens_to_residual_directions(
-        self, tokens: int | str | Int[Tensor, "*shape"]
+        self, tokens: int | str | Integer[Tensor, "*shape"]
     ) -> Float[Tensor, "*shape d_model"]:
         """The direction that each label's logit reads from the normalised stream, with the final LayerNorm's gain."""
         labels = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
-        if not ((labels >= 0) & (labels < self.cfg.d_vocab)).all():
+        if labels.is_floating_point() or not self._are_labels(labels := labels.long()):
             raise MechiclError(f"Only labels have logits: give tokens from 0 to {self.cfg.d_vocab - 1}.")
         return self.W_U.T[labels] * self.ln_final.w
+
+    def _are_labels(self, ids: Int[Tensor, "..."]) -> bool:
+        return bool(((ids >= 0) & (ids < self.cfg.d_vocab)).all())
 
     def accumulated_bias(
         self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True

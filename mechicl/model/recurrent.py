@@ -94,8 +94,8 @@ class RecurrentModel(EpisodeModel):
     def __init__(self, weights: Weights, config: Config, name: str) -> None:
         super().__init__()
         self.cfg = ModelConfig(config.layers, len(weights["embed.W_E"]), name)
-        self._add_encoder(config)
         self.embed = Embed(self.cfg)
+        self._add_encoder(config)
         self.encoder.load_state_dict(under("encoder.", weights))
         self.recurrent = Recurrent(config, self.cfg.d_vocab, Generator())
         self.recurrent.load_weights(weights)
@@ -117,7 +117,7 @@ class RecurrentModel(EpisodeModel):
             "probe: measure it with python -m mechicl.evaluate, or probe a run with --architecture transformer."
         )
 
-    run_with_cache = run_with_hooks = embed_images = refuse_probing
+    run_with_cache = run_with_hooks = embed_images = process_weights_ = refuse_probing
 
     def _states(self, tokens: Any) -> Float[Tensor, "n pos width"]:
         return self.recurrent.states(self.token_vectors(self.to_tokens(tokens)))

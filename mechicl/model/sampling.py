@@ -37,7 +37,8 @@ def sample_episodes(
 
     The last two draw their classes evenly from ``class_ranks``, or else by the Zipf law.
     """
-    return _sampler_of(model).sample(kind, n, stream(seed, kind, device=model.cfg.device), label_ranks, class_ranks)
+    sampler = _sampler_of(model)
+    return model.claim(sampler.sample(kind, n, stream(seed, kind, device=model.cfg.device), label_ranks, class_ranks))
 
 
 def sample_pairs(
@@ -64,4 +65,4 @@ def sample_pairs(
     sampler, device = _sampler_of(model), model.cfg.device
     clean = sampler.sample("icl", n, stream(seed, "icl", device=device), label_ranks)
     rng = stream(seed, "pairs", device=device)
-    return Pairs(clean, counterfactual_of(sampler, clean, counterfactual, to_ranks, rng))
+    return Pairs(model.claim(clean), model.claim(counterfactual_of(sampler, clean, counterfactual, to_ranks, rng)))

@@ -110,18 +110,23 @@ class Block(nn.Module):
         self.ln1, self.attn, self.ln2, self.mlp = LayerNorm(cfg), Attention(cfg), LayerNorm(cfg), MLP(cfg)
         self.hook_resid_pre, self.hook_resid_mid, self.hook_resid_post = HookPoint(), HookPoint(), HookPoint()
         self.hook_attn_out, self.hook_mlp_in, self.hook_mlp_out = HookPoint(), HookPoint(), HookPoint()
+        self.hook_attn_in = HookPoint()
         # HookedTransformer had the per-head inputs on the block, and TransformerLens 4 looks for them on `attn`.
         self.hook_q_input, self.hook_k_input, self.hook_v_input = HookPoint(), HookPoint(), HookPoint()
 
     def forward(self, x: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch _pos d_model"]:
         x = self.hook_resid_pre(x)
+        attn_in = x
+        if self.cfg.use_attn_in or self.cfg.use_split_qkv_input:
+            attn_in = x[:, :, None].repeat(1, 1, self.cfg.n_heads, 1)
+        if self.cfg.use_attn_in:
+            attn_in = self.hook_attn_in(attn_in)
         if self.cfg.use_split_qkv_input:
-            per_head = x[:, :, None].expand(-1, -1, self.cfg.n_heads, -1)
-            q_input = self.ln1(self.attn.hook_q_input(self.hook_q_input(per_head.clone())))
-            k_input = self.ln1(self.attn.hook_k_input(self.hook_k_input(per_head.clone())))
-            v_input = self.ln1(self.attn.hook_v_input(self.hook_v_input(per_head.clone())))
+            q_input = self.ln1(self.attn.hook_q_input(self.hook_q_input(attn_in.clone())))
+            k_input = self.ln1(self.attn.hook_k_input(self.hook_k_input(attn_in.clone())))
+            v_input = self.ln1(self.attn.hook_v_input(self.hook_v_input(attn_in.clone())))
         else:
-            q_input = k_input = v_input = self.ln1(x)
+            q_input = k_input = v_input = self.ln1(attn_in)
         x = self.hook_resid_mid(x + self.hook_attn_out(self.attn(q_input, k_input, v_input)))
         mlp_in = self.hook_mlp_in(x.clone()) if self.cfg.use_hook_mlp_in else x
         return self.hook_resid_post(x + self.hook_mlp_out(self.mlp(self.ln2(mlp_in))))

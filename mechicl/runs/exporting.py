@@ -12,6 +12,7 @@ from mechicl.model.sampling import sample_episodes
 from mechicl.progress import progress
 from mechicl.runs.storage import write_bytes, write_json
 from mechicl.runs.version import FORMAT
+from mechicl.system import check_writable
 
 _LOADER = Path(__file__).with_name("export_loader.py")
 _CHECKED_EPISODES = 8
@@ -20,8 +21,10 @@ _CHECKED_EPISODES = 8
 @torch.no_grad()
 def write_export(model: HookedModel, out: Path, episodes: int, seed: int) -> None:
     """The images become ordinary tokens: ``W_E`` gets a row for each, after the labels'."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise MechiclError(f"{out} already exists, and is never overwritten: choose another --out.")
+    check_writable(out, folder=True)
+    taken = MechiclError(f"{out} already exists, and is never overwritten: choose another --out.")
+    if out.exists() and any(out.iterdir()):
+        raise taken
     cfg, layout = model.cfg, model.sampler.layout
     tokens, rows = torch.arange(model.embed.size, device=cfg.device), []
     with progress("Embedding the images", len(tokens)) as advance:
@@ -35,8 +38,13 @@ def write_export(model: HookedModel, out: Path, episodes: int, seed: int) -> Non
     shape = {name: getattr(cfg, name) for name in ("n_layers", "n_heads", "d_model", "d_head", "d_mlp", "n_ctx")}
     settings = {"d_vocab": len(tokens), "d_vocab_out": cfg.d_vocab, "act_fn": "gelu_new", "eps": EPS}
     out.mkdir(parents=True, exist_ok=True)
+    try:
+        # Only one of two exports at once can create it.
+        (out / "load.py").touch(exist_ok=False)
+    except FileExistsError as error:
+        raise taken from error
     for name, tensors in (("model", weights), ("episodes", examples)):
-        plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
+        plain = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
         write_bytes(out / f"{name}.safetensors", safetensors.torch.save(plain, {"mechicl_export": str(FORMAT)}))
     write_json(out / "transformer_lens.json", {"config": shape | settings | {"normalization_type": "LN"}})
     write_bytes(out / "load.py", _LOADER.read_bytes())

@@ -2,25 +2,24 @@
 
 import csv
 import io
-import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from mechicl.config import Config
 from mechicl.data.layout import Layout
-from mechicl.data.sources import DATA_FORMAT
 from mechicl.errors import MechiclError
-from mechicl.runs.storage import PARTIAL, read_json, write_bytes, write_json
+from mechicl.runs.images import StoredImages
+from mechicl.runs.storage import PARTIAL, read_json, read_some, write_bytes, write_json
 from mechicl.runs.version import FORMAT
 from mechicl.shipped import SHIPPED, shipped_names
+from mechicl.system import as_text, check_writable, command_line, locked
 
 _LOCK = ".lock"
 
@@ -45,9 +44,14 @@ class RunFolder:
         return folder
 
     @classmethod
-    def first_free(cls, preset: str) -> "RunFolder":
-        folders = (cls(Path("runs", f"{preset}-{index}")) for index in itertools.count(1))
-        return next(folder for folder in folders if not folder.path.exists())
+    def make_next(cls, preset: str) -> "RunFolder":
+        """Makes the first free runs/PRESET-N. Only one process can succeed in making a folder."""
+        Path("runs").mkdir(exist_ok=True)
+        index = 0
+        while True:
+            with suppress(FileExistsError):
+                (path := Path("runs", f"{preset}-{(index := index + 1)}")).mkdir()
+                return cls(path)
 
     @property
     def config_file(self) -> Path:
@@ -86,15 +90,25 @@ class RunFolder:
             raise MechiclError(f"{self.config_file} has no settings: restore it from a copy.")
         return Config().override(settings)
 
+    def read_images(self) -> StoredImages:
+        if not (path := self.images_file).exists() and path.parent.name == "inputs":
+            raise MechiclError(
+                f"{self.path} is a run of a sweep, whose images stay in the sweep's inputs folder: copy the whole "
+                f"sweep, or put that file at {path}."
+            )
+        return StoredImages.load(path)
+
     def data_format(self) -> int:
-        """Format 1 had no ``ink`` setting. A run that borrows an encoder reads its data as the lender did."""
+        """Where the images do not record it: format 1 had no ``ink`` setting, and a borrower reads as its lender."""
+        if recorded := read_some(self.images_file, "counts")[1].get("data_format"):
+            return int(recorded)
         settings = read_json(self.config_file)["config"]
         if "ink" not in settings:
             return 1
         lender = settings["encoder"]
         if lender in shipped_names() or (lender and RunFolder(Path(lender)).config_file.is_file()):
             return RunFolder.find(lender).data_format()
-        return DATA_FORMAT
+        return 2
 
     def write_classes(self, names: Sequence[str], layout: Layout) -> None:
         """For the user to read: which folder each class shows, and under which output."""
@@ -103,14 +117,20 @@ class RunFolder:
         rows = torch.stack([ids, layout.character_of(ids), layout.transform_of(ids)], dim=1)
         for index, character, transform in rows.tolist():
             label, held_out = index * layout.labels_per_class, index in layout.heldout
-            table.writerow([FORMAT, index, label, names[character], transform, held_out])
+            table.writerow([FORMAT, index, label, as_text(names[character]), transform, held_out])
         write_bytes(self.path / "classes.csv", text.getvalue().encode(errors="replace"))
 
     def write_config(self, config: Config, images: str = "images.safetensors") -> None:
         write_json(self.config_file, {"images": images, "config": asdict(config)})
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.metrics_file.read_text(encoding="utf-8").splitlines()]
+        """The state holds the rows too, so a file that was cut off or lost costs nothing."""
+        try:
+            return [json.loads(line) for line in self.metrics_file.read_text(encoding="utf-8-sig").splitlines() if line]
+        except (FileNotFoundError, ValueError) as error:
+            if (rows := read_some(self.state_file, "adam.loss_sum")[1].get("rows")) is None:
+                raise MechiclError(f"{self.metrics_file} is missing or cut off: restore it from a copy.") from error
+            return [{"format": FORMAT} | row for row in rows]
 
     def write_metrics(self, rows: list[dict[str, Any]]) -> None:
         write_bytes(self.metrics_file, "".join(json.dumps({"format": FORMAT} | row) + "\n" for row in rows).encode())
@@ -121,21 +141,13 @@ class RunFolder:
         # A process killed before it wrote the config leaves nothing worth keeping.
         if self.path.is_dir() and all(f.name in (_LOCK, self.config_file.name + PARTIAL) for f in self.path.iterdir()):
             return
-        resume = f", or continue it with --resume {self.path}" if self.config_file.exists() else ""
+        resume = f", or continue it with {command_line('--resume', self.path)}" if self.config_file.exists() else ""
         raise MechiclError(f"{self.path} already exists, and is never overwritten: choose another --out{resume}.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Makes the folder if need be, and keeps other writers out. The system frees the lock if the process dies."""
-        lock = FileLock(self.path / _LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-        except Timeout as error:
-            raise MechiclError(f"Another process is training in {self.path}: wait for it, or stop it.") from error
-        except OSError as error:
-            raise MechiclError(f"Cannot write to {self.path} ({error.strerror}): choose another folder.") from error
-        try:
+        """Makes the folder if need be, and keeps other writers out."""
+        check_writable(self.path, folder=True)
+        self.path.mkdir(parents=True, exist_ok=True)
+        with locked(self.path / _LOCK, 0, f"training in {self.path}"):
             yield
-        finally:
-            lock.release()

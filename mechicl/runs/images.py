@@ -13,7 +13,7 @@ from mechicl.data.characters import Characters
 from mechicl.data.layout import Layout
 from mechicl.data.pixel_bank import PixelBank
 from mechicl.model.architecture import Weights, prefixed, under
-from mechicl.runs.storage import read_tensors, write_tensors
+from mechicl.runs.storage import digest_of, read_tensors, write_tensors
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,16 @@ class StoredImages:
     encoder: Weights
     embeddings: Float[Tensor, "image d_model"] | None
     characters: Characters | None
+    data_format: int | None = None
 
     def layout(self, config: Config) -> Layout:
         return Layout(config.classes, config.heldout_characters, self.transforms, config.labels_per_class)
+
+    @property
+    def identity(self) -> str:
+        """What the weights record of the images that they were trained on. A few embeddings stand for them all."""
+        sample = {} if self.embeddings is None else {"embeddings": self.embeddings[:64]}
+        return digest_of({"counts": self.counts} | self.encoder | sample, [self.transforms, self.fingerprint])
 
     def bank(self, config: Config) -> PixelBank | None:
         if self.characters is None:
@@ -40,7 +47,7 @@ class StoredImages:
 
     def save(self, path: Path) -> None:
         tensors = {"counts": self.counts.int()} | prefixed("encoder.", self.encoder)
-        notes = {"transforms": self.transforms, "fingerprint": self.fingerprint}
+        notes = {"transforms": self.transforms, "fingerprint": self.fingerprint, "data_format": self.data_format}
         if self.embeddings is not None:
             tensors["embeddings"] = self.embeddings
         if self.characters is not None:
@@ -60,5 +67,5 @@ class StoredImages:
         characters = None
         if "pixels" in tensors:
             characters = Characters(tensors["pixels"], tensors["drawings_per_character"].long(), notes["fingerprint"])
-        encoder, embeddings = under("encoder.", tensors), tensors.get("embeddings")
-        return cls(tensors["counts"].long(), notes["transforms"], notes["fingerprint"], encoder, embeddings, characters)
+        contents = under("encoder.", tensors), tensors.get("embeddings"), characters, notes.get("data_format")
+        return cls(tensors["counts"].long(), notes["transforms"], notes["fingerprint"], *contents)

@@ -47,7 +47,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, Any])
     tensors = {
         name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
     }
-    header = {"format": FORMAT, "notes": notes, "sha256": _digest(tensors, notes)}
+    header = {"format": FORMAT, "notes": notes, "sha256": digest_of(tensors, notes)}
     write_bytes(path, safetensors.torch.save(tensors, {"mechicl": json.dumps(header)}))
 
 
@@ -59,12 +59,24 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
     except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise _damaged(path) from error
-    if _versioned(header, path).get("sha256") != _digest(tensors, header.get("notes")):
+    if _versioned(header, path).get("sha256") != digest_of(tensors, header.get("notes")):
         raise _damaged(path)
     return tensors, header["notes"]
 
 
-def _digest(tensors: dict[str, Tensor], notes: object) -> str:
+def read_some(path: Path, prefix: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The notes, and the tensors whose names start so, unchecked. A missing or damaged file gives nothing."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names, notes = file.keys(), json.loads(file.metadata()["mechicl"])["notes"]
+            return {
+                name.removeprefix(prefix): file.get_tensor(name) for name in names if name.startswith(prefix)
+            }, notes
+    except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError):
+        return {}, {}
+
+
+def digest_of(tensors: dict[str, Tensor], notes: object) -> str:
     digest = hashlib.sha256(json.dumps(notes, sort_keys=True).encode())
     for name, value in sorted(tensors.items()):
         digest.update(f"{name}{list(value.shape)}{value.dtype}".encode())

@@ -14,6 +14,7 @@ from mechicl.sweeps.executors import Executor
 from mechicl.sweeps.plan import Run
 from mechicl.sweeps.store import Store
 from mechicl.sweeps.tables import Tables, record
+from mechicl.system import check_writable
 from mechicl.training.inputs import RunInputs
 from mechicl.training.interrupts import Stopped, on_signals
 
@@ -23,6 +24,8 @@ _SECONDS_BETWEEN_COUNTS = 30
 
 def run_sweep(runs: list[Run], store: Store, executor: Executor, results: Path) -> dict[Run, str]:
     """Trains the runs that are not finished, and records all. Returns those that failed, each with its cause."""
+    for folder in (store.path, results):
+        check_writable(folder, folder=True)
     before = Tables.read(results).runs
     runs = fit_to_data(runs, store)
     if dropped := (before.study.isin({run.study for run in runs}) & ~before.run.isin({run.key for run in runs})).sum():

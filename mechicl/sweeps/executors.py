@@ -5,13 +5,16 @@ import shutil
 import signal
 import subprocess
 import time
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
 import submitit
 import torch
+from filelock import FileLock
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from mechicl.config import Config
@@ -59,6 +62,9 @@ class Local:
         self.slots: dict[int, str] = {}
 
     def submit(self, configs: Mapping[str, Config]) -> None:
+        self.alive = FileLock(self.template.store.logs / f"driver-{uuid.uuid4().hex}.lock")
+        self.alive.acquire()
+        self.template = replace(self.template, driver=Path(self.alive.lock_file))
         self.executor = submitit.LocalExecutor(self.template.store.logs)
         self.executor.update_parameters(timeout_min=_NO_TIME_LIMIT)
         self.waiting |= configs
@@ -122,7 +128,7 @@ class Slurm:
             cpus_per_task=cores,
             signal_delay_s=min(90, 15 * minutes),
             array_parallelism=self.workers or len(new),
-            additional_parameters={name: value or True for name, value in flags.items()} | {"requeue": True},
+            additional_parameters=_sbatch_flags(flags),
         )
         try:
             jobs = executor.submit_array([Job(configs[key], self.store, self.options, cores) for key in new])
@@ -151,8 +157,14 @@ class Slurm:
     def _ask(self) -> set[str]:
         """By squeue, since submitit's own way needs an accounting database, which not every cluster has."""
         done = subprocess.run(
-            ["squeue", "--me", "--array", "--noheader", "--format=%i"], capture_output=True, text=True
+            ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"], capture_output=True, text=True
         )
         if done.returncode:
             raise MechiclError(f"Slurm does not answer ({' '.join(done.stderr.split())}): check it with sinfo.")
         return set(done.stdout.split())
+
+
+def _sbatch_flags(flags: Mapping[str, str]) -> dict[str, str | bool]:
+    """A flag that is ``true`` or has no value is a bare switch, and one that is ``false`` is left out."""
+    kept = {name: value for name, value in ({"requeue": ""} | dict(flags)).items() if value.lower() != "false"}
+    return {name: value.lower() in ("", "true") or value for name, value in kept.items()}

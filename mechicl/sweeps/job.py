@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
+import threading
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,17 +20,18 @@ from mechicl.episodes.evaluations import icl_by_band
 from mechicl.errors import MechiclError
 from mechicl.model.cost import flops_per_step, parameters
 from mechicl.runs.folder import RunFolder
-from mechicl.runs.images import StoredImages
+from mechicl.runs.matching import read_matching
 from mechicl.runs.storage import write_bytes, write_json
 from mechicl.sweeps.plan import key_of
 from mechicl.sweeps.store import Store
+from mechicl.system import locked
 from mechicl.training.interrupts import Stopped, on_signals
 from mechicl.training.monitor import accuracies, measure
 from mechicl.training.options import Options
 from mechicl.training.run import Diverged, resume
 from mechicl.training.trainer import Trainer
 
-_WAIT_FOR_SLURM = 120
+_WAIT_FOR_SLURM, _WAIT_FOR_RUN = 120, 60
 _MORE_EPISODES = 4
 
 
@@ -38,7 +41,8 @@ class Job:
 
     Queued jobs are pickles, so this class and those of its fields must keep their import paths.
 
-    ``gpus`` is a local job's CUDA_VISIBLE_DEVICES, which submitit would blank. Slurm sets its own.
+    ``gpus`` is a local job's CUDA_VISIBLE_DEVICES, which submitit would blank. Slurm sets its own. ``driver`` is a
+    lock that the process which started a local job holds for as long as it lives.
     """
 
     config: Config
@@ -46,6 +50,7 @@ class Job:
     options: Options
     threads: int
     gpus: str | None = None
+    driver: Path | None = None
 
     def __call__(self) -> None:
         if self.gpus is not None:
@@ -64,7 +69,9 @@ class Job:
         # submitit requeues on this signal, which Slurm sends shortly before the time limit.
         requeue = signal.signal(signal.SIGUSR2, save_first)
         try:
-            with on_signals(stop), FileLock(self.store.logs / f"{key}.lock"):
+            with on_signals(stop), locked(self.store.logs / f"{key}.lock", _WAIT_FOR_RUN, "training this run"):
+                if self.driver:
+                    threading.Thread(target=_stop_after, args=(self.driver,), daemon=True).start()
                 if not self.store.summary_file(key).exists():
                     self._train(key)
         except Stopped as stopped:
@@ -97,10 +104,15 @@ class Job:
         write_json(self.store.summary_file(key), {"status": status} | _summarise(folder, device))
 
 
+def _stop_after(driver: Path) -> None:
+    with FileLock(driver):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def _summarise(folder: RunFolder, device: torch.device) -> dict[str, Any]:
     """Of the last saved state, on four times the episodes of a row of metrics, with ICL by band of label rank."""
-    config = folder.read_config()
-    trainer = Trainer(config, StoredImages.load(folder.images_file), device)
+    config, images = read_matching(folder)
+    trainer = Trainer(config, images, device)
     seconds = trainer.restore(folder.state_file)
     network, sampler, episodes = trainer.network, trainer.sampler, _MORE_EPISODES * config.eval_episodes
     bands = [

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from mechicl.errors import MechiclError, nearest
 from mechicl.sweeps.studies import Settings, Study, grid, recipe, studies
 
 OWN_GRID = "grid"
+MAX_RUNS = 10_000
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,12 @@ def plan(
     name: str, study: Study, preset: str, settings: Settings, axes: Mapping[str, Sequence[Any]], seeds: int | None
 ) -> list[Run]:
     """Every condition, crossed with ``axes``, for each seed. Seeds count up from the ``seed`` setting."""
+    if seeds and "seed" in axes:
+        raise MechiclError("--seeds and --grid seed=... both choose the seeds: leave one of them out.")
     first = settings.get("seed", 0)
     axes = {"seed": range(first, first + (seeds or study.seeds)), **axes}
+    if (count := len(study.conditions) * math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise MechiclError(f"This makes {count:,} runs of {name}, and the limit is {MAX_RUNS:,}: use fewer values.")
     configs: dict[str, Config] = {}
     for point in grid(**axes):
         for condition in study.conditions:

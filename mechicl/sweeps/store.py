@@ -1,13 +1,11 @@
 """A sweep's folder: its runs, and the inputs that they share."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from mechicl.config import Config
 from mechicl.data.characters import Characters
@@ -16,8 +14,10 @@ from mechicl.errors import MechiclError
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.storage import read_json, read_tensors, write_tensors
 from mechicl.sweeps.plan import key_of
+from mechicl.system import locked
 from mechicl.training.inputs import RunInputs, characters_for
 
+_SECONDS_TO_PREPARE = 2 * 3600
 # What a stage does not depend on. A setting that is missing here costs time, but cannot mix up two runs' inputs.
 _AFTER_IMAGES = (
     *("p_bursty", "alpha", "labels_per_class", "supports", "cycle_ranks", "p_repeat", "p_relabel"),
@@ -57,7 +57,7 @@ class Store:
         """How far a run has come, by its last row of metrics."""
         try:
             return int(self.folder(key).read_metrics()[-1]["step"])
-        except (OSError, IndexError, KeyError, json.JSONDecodeError):
+        except (OSError, IndexError, KeyError, MechiclError):
             return 0
 
     def create(self) -> None:
@@ -78,9 +78,10 @@ class Store:
             found = characters_for(config)
             self.create()
             tensors = {"pixels": found.pixels, "counts": found.counts}
-            _made(path, lambda path: write_tensors(path, tensors, {"fingerprint": found.fingerprint}))
+            facts = {"fingerprint": found.fingerprint, "data_format": found.data_format}
+            _made(path, lambda path: write_tensors(path, tensors, facts))
         tensors, notes = read_tensors(path)
-        return Characters(tensors["pixels"], tensors["counts"], notes["fingerprint"])
+        return Characters(tensors["pixels"], tensors["counts"], notes["fingerprint"], (), notes.get("data_format", 2))
 
     def encoder_file(self, config: Config) -> Path:
         return self._input("encoder", config, _AFTER_ENCODER)
@@ -102,7 +103,7 @@ class Store:
 
 
 def _made(path: Path, make: Callable[[Path], None]) -> Path:
-    with FileLock(path.with_suffix(".lock")):
+    with locked(path.with_suffix(".lock"), _SECONDS_TO_PREPARE, f"preparing {path.name}"):
         if not path.exists():
             make(path)
     return path

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock
 
 from mechicl.errors import MechiclError
 from mechicl.runs.storage import write_bytes
 from mechicl.runs.version import FORMAT, check_format
 from mechicl.sweeps.plan import Run
 from mechicl.sweeps.store import Store
+from mechicl.system import as_text, locked
 
 # The tables lead with ICL on the 100 rarest labels, where a run's own metrics lead with the middle ranks.
 _RENAMED = {
@@ -21,6 +21,7 @@ _RENAMED = {
     "iwl_common_full": "iwl_common",
     "iwl_rare_full": "iwl_rare",
 }
+_SECONDS_TO_WAIT = 30
 _NEEDED = {"runs": ("study", "condition", "seed"), "curves": ("step",), "bands": ("first_rank", "last_rank")}
 
 
@@ -61,7 +62,7 @@ def record(runs: list[Run], store: Store, folder: Path) -> None:
     if not seen:
         return
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
+    with locked(folder / ".lock", _SECONDS_TO_WAIT, "writing these tables"):
         old, new = Tables.read(folder), {name: pd.DataFrame(rows[name]).assign(format=FORMAT) for name in rows}
         others = old.runs[~old.runs.study.isin(new["runs"].study)]
         for name in ("curves", "bands"):
@@ -72,7 +73,7 @@ def record(runs: list[Run], store: Store, folder: Path) -> None:
 
 def _row(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
     names = {"study": run.study, "condition": run.condition, "run": run.key, "status": summary["status"]}
-    settings = asdict(run.config) | {"data": Path(run.config.data).name, "encoder": Path(run.config.encoder).name}
+    settings = asdict(run.config) | {key: as_text(Path(getattr(run.config, key)).name) for key in ("data", "encoder")}
     costs = {name: summary[name] for name in ("steps", "seconds", "parameters", "flops", "episodes")}
     return names | settings | costs | _renamed(summary["metrics"])
 

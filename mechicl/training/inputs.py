@@ -3,17 +3,20 @@
 import torch
 
 from mechicl.config import Config
-from mechicl.data.characters import Characters
+from mechicl.data.characters import DATA_FORMAT, Characters
 from mechicl.data.layout import Layout
 from mechicl.data.pixel_bank import PixelBank, images_per_class
-from mechicl.data.sources import DATA_FORMAT, load_characters
+from mechicl.data.sources import load_characters
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights
 from mechicl.model.encoder import Encoder
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
+from mechicl.runs.matching import read_matching
 from mechicl.seeds import stream
 from mechicl.training.pretrain import embed_all, pretrain
+
+MAX_IMAGES = 50_000_000
 
 
 class RunInputs:
@@ -25,6 +28,11 @@ class RunInputs:
         self.layout = Layout.plan(config, len(self.characters.counts))
         self.borrowed = _borrow_encoder(config, self.characters) if config.encoder else None
         self.counts = images_per_class(self.characters, self.layout, config)
+        if (images := int(self.counts.sum())) > MAX_IMAGES:
+            raise MechiclError(
+                f"These settings make {images:,} images, and the limit is {MAX_IMAGES:,}: lower --classes, --exemplars "
+                "or --noise-draws."
+            )
 
     def encoder(self, device: torch.device) -> Weights:
         """The encoder's weights when the Transformer starts: borrowed, pre-trained or, for a joint run, random."""
@@ -44,7 +52,8 @@ class RunInputs:
             (encoder := self._new_encoder(device)).load_state_dict(weights)
             embeddings = embed_all(encoder, self._bank(device), config).cpu()
         pixels = characters if config.trains_on_pixels else None
-        return StoredImages(self.counts, self.layout.transforms, characters.fingerprint, weights, embeddings, pixels)
+        contents = weights, embeddings, pixels, characters.data_format
+        return StoredImages(self.counts, self.layout.transforms, characters.fingerprint, *contents)
 
     def _new_encoder(self, device: torch.device) -> Encoder:
         config = self.config
@@ -61,7 +70,7 @@ def characters_for(config: Config) -> Characters:
 
 def _borrow_encoder(config: Config, characters: Characters) -> Weights:
     folder = RunFolder.find(config.encoder)
-    lender, images = folder.read_config(), StoredImages.load(folder.images_file)
+    lender, images = read_matching(folder)
     if lender.joint:
         raise MechiclError(f"--encoder {config.encoder} was trained jointly: name a run with a frozen encoder.")
     if (lender.image_size, lender.invert) != (config.image_size, config.invert):

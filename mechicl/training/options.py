@@ -1,13 +1,13 @@
 """How a run is carried out, as opposed to what it trains. These may change when it resumes."""
 
 import math
-import shlex
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from mechicl.config import check_range, flag_of
 from mechicl.errors import MechiclError
+from mechicl.system import command_line
 
 
 @dataclass(frozen=True)
@@ -32,4 +32,4 @@ class Options:
         for name, value in asdict(self).items():
             if value != getattr(Options, name):
                 flags += [flag_of(name)] if value is True else [flag_of(name), str(value)]
-        return f"python -m mechicl.train {shlex.join(flags)}"
+        return command_line("python", "-m", "mechicl.train", *flags)

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from mechicl.config import Config
 from mechicl.data.characters import Characters
 from mechicl.data.layout import TRANSFORMS
-from mechicl.data.pixel_bank import PixelBank, first_ids
+from mechicl.data.pixel_bank import PixelBank, TokenPixels, first_ids
 from mechicl.model.architecture import D_MODEL
 from mechicl.model.encoder import Encoder
 from mechicl.model.fast_encoder import encode
@@ -20,7 +20,6 @@ _SHARPNESS = 10.0
 _PEAK_RATE = 1e-2
 _OUTPUT_STD = 0.5
 _CALIBRATION_BATCHES = 16
-_PIXELS_PER_BATCH = 1024 * 28 * 28
 
 
 def draw_pairs(
@@ -84,9 +83,9 @@ def _contrastive_loss(outputs: Float[Tensor, "image d_model"]) -> Float[Tensor, 
 def embed_all(encoder: Encoder, bank: PixelBank, config: Config) -> Float[Tensor, "image d_model"]:
     """The frozen encoder's output for every image id, in half precision."""
     ids = torch.arange(len(bank.source), device=bank.source.device)
-    rows, rng = [], stream(config.seed, "stored noise")
+    rows, pixels = [], TokenPixels(bank, config)
     with progress(f"Embedding {len(ids):,} images", len(ids)) as advance:
-        for part in ids.split(max(1, _PIXELS_PER_BATCH // bank.size**2)):
-            rows.append(encode(encoder.eval(), _noisy(bank(part), config.noise, rng)).half())
+        for part in ids.split(pixels.batch):
+            rows.append(encode(encoder.eval(), pixels(part)).half())
             advance(len(part))
     return torch.cat(rows)

@@ -12,7 +12,8 @@ from mechicl.devices import configure, resolve_device
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
 from mechicl.runs.folder import RunFolder
-from mechicl.runs.images import StoredImages
+from mechicl.runs.matching import read_matching
+from mechicl.system import check_writable
 from mechicl.training.inputs import RunInputs, characters_for
 from mechicl.training.interrupts import Stopped, on_signals
 from mechicl.training.logs import describe, require_tensorboard, save_curves, tensorboard_log
@@ -32,16 +33,21 @@ class Paused(Exception):
         self.folder, self.step = folder, step
 
 
-def start(config: Config, out: Path, options: Options, given: Collection[str] = ADAPTABLE) -> RunFolder:
-    """Trains into a new folder. Settings that the user has not ``given`` shrink to fit a small data set."""
-    folder, deadline = RunFolder(out), options.deadline()
-    folder.require_unused()
+def start(
+    config: Config, out: Path | None, options: Options, given: Collection[str] = ADAPTABLE, preset: str = "quick"
+) -> RunFolder:
+    """Trains into a new folder, by default named after the preset. Settings not ``given`` shrink to fit small data."""
+    deadline = options.deadline()
+    if out:
+        RunFolder(out).require_unused()
+    check_writable(out or Path("runs"), folder=True)
     device = _checked_device(config, options)
     characters = characters_for(config)
     config, notice = fitted(config, characters, given)
     inputs = RunInputs(config, characters)
-    if notice:
-        say(notice)
+    for line in filter(None, (notice, *config.ignored(given))):
+        say(line)
+    folder = RunFolder(out) if out else RunFolder.make_next(preset)
     with folder.locked():
         folder.require_unused()
         folder.write_config(config.anchored())
@@ -89,7 +95,7 @@ def _checked_device(config: Config, options: Options) -> torch.device:
 class _Run:
     def __init__(self, folder: RunFolder, config: Config, device: torch.device, options: Options) -> None:
         self.folder, self.config, self.options = folder, config, options
-        self.trainer = Trainer(config, StoredImages.load(folder.images_file), device, options.compile)
+        self.trainer = Trainer(*read_matching(folder), device, options.compile)
         spent = self.trainer.restore(folder.state_file) if folder.state_file.exists() else 0.0
         self.began, self.saved = time.monotonic() - spent, self.trainer.step
         kept = min(config.snapshots, config.steps)

@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from mechicl.errors import MechiclError
 from mechicl.model.architecture import prefixed, under
 from mechicl.progress import say
 from mechicl.runs.images import StoredImages
+from mechicl.runs.matching import origin
 from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.seeds import stream
 from mechicl.training.monitor import measure
@@ -46,7 +46,7 @@ class Trainer:
     """A step's episodes and noise depend on the seed and the step's number alone."""
 
     def __init__(self, config: Config, images: StoredImages, device: torch.device, compile: bool = False) -> None:
-        self.config, self.device = config, device
+        self.config, self.device, self.origin = config, device, origin(config, images)
         self.network = Network(config, images, wants_bf16(config, device)).to(device)
         self.sampler = Sampler(self.network.layout, images.counts, config).to(device)
         self.update = Step(self.network, device, compile)
@@ -87,21 +87,16 @@ class Trainer:
         return bool(finite) and math.isfinite(self.update.loss_sum.item())
 
     def save_weights(self, path: Path) -> None:
-        write_tensors(path, self.network.weights(), {"step": self.step})
+        write_tensors(path, self.network.weights(), {"step": self.step} | self.origin)
 
     def save_state(self, path: Path, seconds: float) -> None:
         tensors = prefixed("network.", self.network.state_dict()) | prefixed("adam.", self.update.state())
         notes = {"step": self.step, "rows": self.rows, "seconds": seconds, "threads": torch.get_num_threads()}
-        write_tensors(path, tensors, notes | {"config": asdict(self.config)})
+        write_tensors(path, tensors, notes | self.origin)
 
     def restore(self, path: Path) -> float:
         """Returns the seconds spent so far."""
         tensors, notes = read_tensors(path)
-        if edited := [name for name, value in notes["config"].items() if getattr(self.config, name) != value]:
-            raise MechiclError(
-                f"The config.json beside {path} was edited: set {edited[0]} back to {notes['config'][edited[0]]!r}, "
-                "or train into a new --out."
-            )
         self.network.load_state_dict(under("network.", tensors))
         self.update.restore(under("adam.", tensors))
         self.step, self.rows = notes["step"], notes["rows"]

@@ -73,7 +73,9 @@ def _lines(runs: pd.DataFrame, pooled: tuple[str, ...]) -> list[_Line]:
         dashed = []
 
     def named(chosen: list[str]) -> list[str]:
-        return [", ".join(f"{name} {run[name]}" for name in chosen) for _, run in runs.iterrows()]
+        texts = (", ".join(f"{name} {run[name]}" for name in chosen) for _, run in runs.iterrows())
+        # Matplotlib would read a path with two dollar signs as a formula.
+        return [text.replace("$", r"\$") for text in texts]
 
     runs = runs.assign(label=named(names), hue=named([n for n in names if n not in dashed]), dash=named(dashed))
     hues, dashes = list(runs.hue.unique()), list(runs.dash.unique())

@@ -97,7 +97,8 @@ class EdgePatcher:
         total = torch.zeros_like(weights)
         for rows in self.parts:
             end = self._run(self._runs(rows), weights)
-            total += torch.autograd.grad(engine.measure(self.metric[rows], end[None]).sum(), weights)[0]
+            if end.requires_grad:
+                total += torch.autograd.grad(engine.measure(self.metric[rows], end[None]).sum(), weights)[0]
         return total / len(self.clean)
 
     def _run(self, runs: _Runs, circuit: Tensor) -> Float[Tensor, "episode d_model"]:

@@ -13,12 +13,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens import HookedRootModule
 
-from probes.checks import Model, holds
+from probes.checks import Model, Unsupported, check_precision, holds
 from probes.metrics import Metric
-from probes.precision import full_precision
+from probes.modes import full_precision
 from probes.running import batches, first_stream, has_hooks, last_logits
 from probes.sites import has_mlps
-from probes.weights import AttentionWeights, MlpWeights, Norm, Unsupported, gain_and_shift, weight_and_bias
+from probes.weights import AttentionWeights, MlpWeights, Norm, gain_and_shift, weight_and_bias
 
 Stream = Float[Tensor, "position episode d_model"]
 Heads = Float[Tensor, "position episode head d_head"]
@@ -49,6 +49,7 @@ class Engine:
     @torch.no_grad()
     def __init__(self, model: Model, *tokens: Int[Tensor, "episode position"]) -> None:
         """Raises ``Unsupported`` unless it computes what the model does, on these batches."""
+        check_precision(model)
         if has_hooks(model):
             raise Unsupported("This probe runs from the weights, and would miss the model's hooks: remove them first.")
         self.model, self.norm = model, Norm.of(model)

@@ -82,6 +82,8 @@ def assert_same(found, expected, within=0):
 WAYS = {
     "bmp": {"suffix": ".BMP"},
     "webp": {"suffix": ".WebP", "lossless": True},
+    "tiff": {"suffix": ".tif"},
+    "float tiff": {"suffix": ".TIFF", "convert": lambda levels: grey(levels / np.float32(255))},
     "colour": {"convert": lambda levels: grey(levels).convert("RGB")},
     "opaque alpha": {"convert": lambda levels: grey(levels).convert("RGBA")},
     "16-bit": {"convert": lambda levels: grey(levels.astype(np.uint16) * 257)},
@@ -93,6 +95,7 @@ WAYS = {
     "white on clear": {"convert": lambda levels: clear(levels, 255)},
     "grey and alpha": {"convert": lambda levels: clear(levels, 0).convert("LA")},
     "turned by exif": {"convert": on_its_side},
+    "tiff turned by exif": {"suffix": ".tif", "convert": on_its_side},
     "decomposed names": {"names": [unicodedata.normalize("NFD", name) for name in NAMES]},
 }
 
@@ -195,10 +198,11 @@ def test_ink_overrides_the_guess_which_is_announced(plain, tmp_path, capsys):
 def test_data_is_read_in_the_format_of_the_stored_run(tmp_path):
     data = save(tmp_path / "data" / "outer", **WAYS["negative"]).parent
     config = Config(data=str(data), classes=4, heldout_characters=2, layers=1, encoder_steps=0)
-    first = files.read_characters(data, 28, 7, "dark", plain=True)
+    first = files.read_characters(data, 28, 7, "dark", 1)
     assert first.counts.tolist() != read(data).counts.tolist()
     old, borrower, images = RunFolder(tmp_path), RunFolder(tmp_path / "data"), RunInputs(config, first).prepare(CPU)
-    old.write_config(config), images.save(old.images_file), Trainer(config, images, CPU).save_weights(old.model_file)
+    old.write_config(config), Trainer(config, images, CPU).save_weights(old.model_file)
+    replace(images, data_format=None).save(old.images_file)
     with pytest.raises(MechiclError, match="not the data"):
         mechicl.load(old.path, data=data)
     old.config_file.write_text(old.config_file.read_text().replace('"ink": "auto",', ""))
@@ -281,3 +285,29 @@ def test_training_adapts_to_small_data_and_says_so(plain, call):
         drawings = resize(torch.from_numpy(DRAWINGS[NAMES.index(rows[index]["folder"])]).float(), 28) / 255
         # Sorting the pixels undoes a rotation or a flip.
         assert (drawings.flatten(1).sort().values - image.flatten().sort().values).abs().amax(dim=1).min() < 0.003
+
+
+def test_a_copy_of_a_class_is_the_same_class(plain, tmp_path, capsys):
+    for name in ("first", "second"):
+        shutil.make_archive(tmp_path / name, "zip", plain)
+    found, expected = read(tmp_path), read(plain)
+    assert "53 images are identical" in capsys.readouterr().err
+    assert sorted(found.counts.tolist()) == sorted(COUNTS)
+    assert found.pixels.unique(dim=0).equal(expected.pixels.unique(dim=0))
+    # A stored run keeps the classes that it had, and is told.
+    assert len(load_characters(Config(data=str(tmp_path)), data_format=2).counts) == 12
+    assert "Warning: 53 images" in capsys.readouterr().err
+
+
+def test_a_stray_copy_stays_in_one_class_alone(plain, tmp_path):
+    data = shutil.copytree(plain, tmp_path / "data")
+    Image.open(data / "a b" / "00.png").save(data / "zebra" / "renamed.bmp")
+    found = read(data)
+    assert len(found.counts) == 6 and len(found.pixels) == len(found.pixels.unique(dim=0)) == 53
+
+
+def test_a_folder_s_name_stays_text_in_the_table(call, tmp_path):
+    names = ["=1+1", "+x", "-x", "@x", "x=", "plain"]
+    call("train", "--preset", "smoke", "--steps", 1, "--data", save(tmp_path / "data", names=names), "--out", "run")
+    with open(tmp_path / "run" / "classes.csv", encoding="utf-8") as file:
+        assert {row["folder"] for row in csv.DictReader(file)} == {"'=1+1", "'+x", "'-x", "'@x", "x=", "plain"}

@@ -51,7 +51,7 @@ def server(zipped, tmp_path, monkeypatch):
     """Serves the zips on loopback, and yields the list of paths asked for."""
     asked = []
     for name in OMNIGLOT_ZIPS:
-        monkeypatch.setitem(OMNIGLOT_HASHES, name, read_characters(zipped / name, 8, 1, "dark").fingerprint)
+        monkeypatch.setitem(OMNIGLOT_HASHES, name, read_characters(zipped / name, 8, 1, "dark", 2).fingerprint)
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_request(self, *args):
@@ -104,7 +104,7 @@ def test_bad_data_is_named(unpacked, tmp_path):
     (tmp_path / "cut.zip").write_bytes(b"PK")
     for path, message in [
         ("nowhere", "does not exist"),
-        ("empty", "no PNG, JPEG, BMP or WebP images"),
+        ("empty", "no PNG, JPEG, BMP, WebP or TIFF images"),
         ("cut.zip", "not a whole zip"),
     ]:
         with pytest.raises(MechiclError, match=message):

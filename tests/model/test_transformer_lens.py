@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 from transformer_lens import ActivationCache, FactoredMatrix, HookedRootModule, SVDInterpreter, patching
+from transformer_lens.utilities import composition_scores
+
+import mechicl
 
 CLOSE = {"atol": 5e-5, "rtol": 1e-4}
 
@@ -65,7 +69,8 @@ def test_head_results_and_the_optional_hooks(model, unrelated, run):
 
 
 def test_the_logit_lens_ends_at_the_logits(model, run):
-    assert_close(model.unembed(run[1].accumulated_resid(apply_ln=True))[-1], run[0], **CLOSE)
+    with pytest.warns(UserWarning, match="fold_ln=True"):
+        assert_close(model.unembed(run[1].accumulated_resid(apply_ln=True))[-1], run[0], **CLOSE)
 
 
 def test_factored_matrices(model):
@@ -90,3 +95,50 @@ def test_token_names_round_trip(model, unrelated):
     names = model.to_str_tokens(unrelated[0][0])
     assert names[1] == f"label {unrelated[0][0, 1]}" and names[0].startswith("image")
     assert model.to_tokens(names).equal(unrelated[0][:1])
+
+
+@pytest.mark.filterwarnings("error:This result has the final")
+@pytest.mark.parametrize(
+    "steps", [["fold_ln"], ["fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases"]]
+)
+@torch.no_grad()
+def test_with_processed_weights_the_tutorials_recipes_add_up(steps):
+    plain, model = mechicl.load("omniglot-zipf-2l"), mechicl.load("omniglot-zipf-2l", **dict.fromkeys(steps, True))
+    batch = mechicl.sample_episodes(model, "icl", 4, label_ranks=(800, 1200))
+    (logits, cache), (right, wrong) = model.run_with_cache(batch.tokens), batch.answers.T
+    assert_close(logits.log_softmax(dim=-1), plain(batch.tokens).log_softmax(dim=-1), atol=1e-3, rtol=0)
+    direction = model.tokens_to_residual_directions(right) - model.tokens_to_residual_directions(wrong)
+    expected = -logits[:, -1].gather(1, batch.answers).diff()[:, 0] - model.b_U[right] + model.b_U[wrong]
+    lens = cache.accumulated_resid(apply_ln=True, pos_slice=-1)[-1]
+    parts = cache.decompose_resid(apply_ln=True, pos_slice=-1).sum(dim=0)
+    assert_close([(x * direction).sum(dim=-1) for x in (lens, parts)], [expected] * 2, atol=1e-3, rtol=0)
+    assert (cache["resid_pre", 0].mean(dim=-1).abs().max() < 1e-5) == ("center_writing_weights" in steps)
+
+
+def test_a_cache_of_one_episode_and_of_gradients(model, unrelated):
+    tokens, _, answers = unrelated
+    assert model.run_with_cache(tokens[0], remove_batch_dim=True)[1]["pattern", 0].shape == (8, 17, 17)
+    for given, position, right in [(answers, slice(16, 17), answers[:, :1]), (None, slice(0, 16, 2), tokens[:, 1::2])]:
+        stream = model(tokens, stop_at_layer=1).detach().requires_grad_()
+        loss = F.cross_entropy(model(stream, start_at_layer=1)[:, position].flatten(0, 1), right.flatten())
+        logits, cache = model.run_with_cache(tokens, incl_bwd=True, answers=given)
+        assert_close(cache["blocks.1.hook_resid_pre_grad"], torch.autograd.grad(loss, stream)[0])
+        assert_close((logits, model(tokens, "loss", answers=given)), (model(tokens), loss))
+
+
+def test_hooked_transformer_s_other_members(model, unrelated, run):
+    tokens = unrelated[0]
+    assert model.to_tokens(model.to_string(tokens), prepend_bos=False).equal(tokens)
+    assert model.to_single_str_token(7) == "label 7" and model.cfg.n_params == 3 * 12 * 64**2
+    places = (tokens[0] == tokens[0, 1]).nonzero().flatten().tolist()
+    assert [model.get_token_position(tokens[0, 1], tokens[0], mode) for mode in ("first", "last")] == places[::3]
+    assert_close(model(model.input_to_embed(tokens)[0], start_at_layer=0), run[0])
+    scores = model.all_composition_scores("K")
+    assert_close(scores[0, 3, 2, 6], composition_scores(model.OV[0, 3], model.QK[2, 6].T))
+    assert not scores[1, :, :2].any()
+    model.set_use_attn_in(True)
+    silent = model.run_with_hooks(tokens, fwd_hooks=[("blocks.1.hook_attn_in", lambda x, hook: x * 0)])
+    assert_close(model(tokens), run[0], **CLOSE)
+    assert not silent.allclose(run[0], atol=0.01)
+    with pytest.raises(mechicl.MechiclError, match="no beginning-of-sequence"):
+        model(tokens, prepend_bos=True)

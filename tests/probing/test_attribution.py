@@ -36,6 +36,7 @@ def test_each_part_is_transformer_lens_s(model, unrelated):
     assert_close(by_position.select(component="L2H7").values.sum(), expected["L2H7"], atol=1e-5, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:This result has the final")
 def test_the_lens_is_transformer_lens_s(model, unrelated):
     tokens, _, answers = unrelated
     early = model.unembed(model.run_with_cache(tokens)[1].accumulated_resid(apply_ln=True))

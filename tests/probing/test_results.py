@@ -28,6 +28,12 @@ def test_results_of_any_rank_plot(tmp_path, suffix, start, axes):
     assert (tmp_path / f"figure.{suffix}").read_bytes().startswith(start)
 
 
+def test_a_label_is_never_a_formula(tmp_path):
+    for axes in ({"circuit": [r"$\mine$"]}, {"circuit": [r"$\mine$"], "head": [0]}):
+        probes.Result.exact("x", axes, torch.ones([1] * len(axes))).plot(tmp_path / "figure.png")
+        assert (tmp_path / "figure.png").stat().st_size > 1000
+
+
 def test_intervals_cover_the_truth_95_times_in_100():
     rng, plain, ratio = torch.Generator().manual_seed(0), Mean(), []
     for _ in range(3):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pandas as pd
 import pytest
@@ -91,6 +92,18 @@ def test_ctrl_c_saves_the_runs_and_the_same_command_goes_on(tmp_path, call):
     assert call("sweep", *process.args[3:])[0] == 0
     assert any(f"from step {saved}" in log.read_text() for log in tmp_path.glob("*/logs/*.err"))
     assert [row["step"] for row in folder.read_metrics()] == list(range(50, 251, 50))
+
+
+def test_the_workers_of_a_killed_sweep_save_and_stop(tmp_path):
+    process, folder = long_sweep(tmp_path, 100_000)
+    try:
+        process.kill()
+        wait_for(lambda: any("Saved at step" in log.read_text() for log in tmp_path.glob("*/logs/*.err")), 60)
+        assert read_tensors(folder.state_file)[1]["step"] >= 50
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from torch import Tensor
 from mechicl.analysis.heads import head_scores, ranked_heads
 from mechicl.data.layout import Ranks
 from mechicl.episodes.batch import Episodes
+from mechicl.errors import MechiclError
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_episodes
 from mechicl.seeds import stream
@@ -36,6 +37,8 @@ class Calibration:
     """Everything here comes from the episodes of ``seed``. Results are measured on those of ``seed + 1``."""
 
     def __init__(self, model: HookedModel, seed: int) -> None:
+        if model.cfg.dtype not in (torch.float32, torch.float64):
+            raise MechiclError(f"{model.cfg.dtype} is too coarse to split logits in: call model.float() first.")
         self.model, self.seed, self.layout = model, seed, model.sampler.layout
         self.bands = [Band(ranks, self.layout.labels_at(ranks)) for ranks in self.layout.label_bands()]
         self.unseen = Band(None, range(self.layout.trained_labels, self.layout.labels))

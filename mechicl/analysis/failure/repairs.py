@@ -17,7 +17,7 @@ from mechicl.episodes.evaluations import evaluations, score
 from mechicl.errors import MechiclError
 from mechicl.model.hooked import HookedModel
 from mechicl.progress import progress
-from probes import last_logits
+from probes import exact, last_logits
 
 Logits = Float[Tensor, "n label"]
 Answerer = Callable[[Tensor], list[Tensor]]
@@ -116,7 +116,7 @@ def measure_repairs(
     return compare_repairs(Calibration(model, seed), episodes, retrained or {})
 
 
-@torch.no_grad()
+@exact
 def compare_repairs(calibration: Calibration, episodes: int, retrained: Mapping[str, HookedModel]) -> Repairs:
     model, seed = calibration.model, calibration.seed
     if not calibration.induction_heads:

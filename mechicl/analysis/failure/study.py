@@ -15,12 +15,14 @@ from mechicl.episodes.batch import Episodes
 from mechicl.episodes.evaluations import score
 from mechicl.model.hooked import HookedModel
 from mechicl.progress import progress
+from probes import exact
 
 LEAST_ICL = 0.6
 """Two-choice accuracy below which there is no in-context answer to select."""
 LEAST_GAP = 0.1
 """The gap between the two scorings from which a band is said to fail."""
-_LEAST_WINNERS = 10
+_LEAST_CASES = 10
+"""Episodes that must show a thing before it is studied. Resampling fewer gives intervals that are far too narrow."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def explain_failure(model: HookedModel, episodes: int = 512, seed: int = 0) -> E
     return explain(Calibration(model, seed), episodes)
 
 
-@torch.no_grad()
+@exact
 def explain(calibration: Calibration, episodes: int) -> Explanation:
     findings: list[Finding] = []
     with progress("Testing the explanations", len(calibration.bands)) as advance:
@@ -123,12 +125,12 @@ def study_band(calibration: Calibration, band: Band, n: int, intervene: bool = T
     shortfall, lost, everywhere = seen["two_choice"] - seen["full"], seen["lost"], torch.ones_like(seen["lost"])
     two_choice, full, outside, gap = map(resampled.mean, (seen["two_choice"], seen["full"], seen["outside"], shortfall))
     winners, effects = None, {}
-    if lost.sum() >= _LEAST_WINNERS:
+    if lost.sum() >= _LEAST_CASES:
         ranks = seen["rank"][lost > 0].cpu().quantile(torch.tensor([0.25, 0.5, 0.75])).round().int().tolist()
         winners = Winners(
             int(lost.sum()), ranks, means("like/", lost), means("shuffled/", lost), means("margin/", lost)
         )
-    if intervene and fails(two_choice, gap):
+    if intervene and fails(two_choice, gap) and shortfall.sum() >= _LEAST_CASES:
         anchor, twin = calibration.episodes(calibration.anchor, n, seed), calibration.episodes(band, n, seed, "twin")
         strangers = batch.tokens[:, -1].roll(1)
         parts = zip(*(whole.split(BATCH) for whole in (batch, anchor, twin, strangers)), strict=True)

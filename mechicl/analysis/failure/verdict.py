@@ -4,6 +4,8 @@ from mechicl.analysis.failure.interventions import TOGETHER
 from mechicl.analysis.failure.study import LEAST_GAP, LEAST_ICL, Explanation, Finding, has_icl
 
 _LEAST_SHARE = 0.2
+_CLEAR_ICL, _CLEAR_GAP = 0.75, 0.25
+"""A thing is said to be absent only if its interval rules out this much of it."""
 
 
 def causes(finding: Finding) -> list[str]:
@@ -19,12 +21,14 @@ def verdict(explanation: Explanation) -> list[str]:
     *trained, unseen = findings = explanation.findings
     if not any(has_icl(finding.two_choice) for finding in trained):
         best = max((finding.two_choice for finding in trained), key=lambda estimate: estimate.value)
+        if max(finding.two_choice.high for finding in trained) >= _CLEAR_ICL:
+            return [f"There are too few episodes to tell if it learns in context (two-choice accuracy {best})."]
         return [
             f"This model shows no in-context learning (two-choice accuracy {best} at best), "
             "so there is no selection failure to explain."
         ]
     widest = max(finding.gap.value for finding in trained if finding.two_choice.value >= LEAST_ICL)
-    if widest < LEAST_GAP:
+    if widest < LEAST_GAP and all(_lacks_icl(finding) or _lacks_gap(finding) for finding in trained):
         return [
             f"This model shows no selection failure: on trained labels its two scorings differ by {widest:.2f} at "
             f"most. Labels that it never trained on get {unseen.two_choice.value:.2f} by two-choice and "
@@ -41,14 +45,22 @@ def verdict(explanation: Explanation) -> list[str]:
     return lines
 
 
+def _lacks_icl(finding: Finding) -> bool:
+    return finding.two_choice.value < LEAST_ICL and finding.two_choice.high < _CLEAR_ICL
+
+
+def _lacks_gap(finding: Finding) -> bool:
+    return finding.gap.value < LEAST_GAP and finding.gap.high < _CLEAR_GAP
+
+
 def _named(finding: Finding) -> str:
     return f"of rank {finding.band}" if finding.band[0].isdigit() else finding.band
 
 
 def _judge(finding: Finding) -> str:
-    if finding.two_choice.value < LEAST_ICL:
+    if _lacks_icl(finding):
         return f"no in-context answer to select (two-choice {finding.two_choice.value:.2f})."
-    if finding.gap.value < LEAST_GAP:
+    if _lacks_gap(finding):
         return f"no failure (a gap of {finding.gap.value:.2f})."
     if not finding.effects:
         return f"too few episodes to tell (two-choice {finding.two_choice}, and a gap of {finding.gap})."

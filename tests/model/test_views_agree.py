@@ -1,0 +1,153 @@
+"""Tokens and pixels, and a weight and its stacked view, agree after any ordinary operation, or it is refused."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import mechicl
+from mechicl import MechiclError
+from mechicl.config import PRESETS
+from mechicl.training.options import Options
+from mechicl.training.run import start
+
+TINY = PRESETS["smoke"].override({"classes": 8, "heldout_characters": 2, "layers": 2, "steps": 1, "eval_episodes": 2})
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    recipes = {
+        "frozen": {},
+        "other": {"seed": 1},
+        "joint": {"joint": True},
+        # More images than one batch of stored noise holds.
+        "noisy": {"noise": 0.5, "noise_draws": 6},
+    }
+    folder = tmp_path_factory.mktemp("runs")
+    return {name: start(TINY.override(each), folder / name, Options("cpu")).path for name, each in recipes.items()}
+
+
+def edit_the_encoder(model, runs):
+    model.encoder.stem.weight.data[:8] *= -1
+
+
+def load_another_run(model, runs):
+    model.load_state_dict(mechicl.load(runs["other"]).state_dict())
+
+
+def take_another_encoder(model, runs):
+    model.encoder = mechicl.load(runs["other"]).encoder.to(model.cfg.dtype)
+
+
+def take_a_step(model, runs):
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=0.05)
+    model.forward_images(torch.rand(2, 9, 28, 28), torch.zeros(2, 9, dtype=torch.long)).square().mean().backward()
+    optimizer.step()
+
+
+def move_the_statistics(model, runs):
+    model.encoder.train()(torch.rand(4, 28, 28, dtype=model.cfg.dtype))
+
+
+def in_inference_mode(model, runs):
+    with torch.inference_mode():
+        model(model.tokenize(torch.rand(3, 9, 28, 28), torch.zeros(3, 9, dtype=torch.long)))
+        model.W_Q[0, 1] = 0
+
+
+OPERATIONS = [
+    edit_the_encoder,
+    load_another_run,
+    take_another_encoder,
+    take_a_step,
+    move_the_statistics,
+    in_inference_mode,
+    lambda model, runs: model.double(),
+    lambda model, runs: model.process_weights_(),
+    lambda model, runs: copy.deepcopy(model),
+    lambda model, runs: pickle.loads(pickle.dumps(model)),
+]
+
+
+@settings(max_examples=20)
+@given(st.sampled_from(["frozen", "joint", "noisy"]), st.lists(st.sampled_from(OPERATIONS), max_size=3))
+def test_every_view_agrees_after_any_operations(runs, name, operations):
+    model = mechicl.load(runs[name], data="glyphs")
+    batch = mechicl.sample_episodes(model, "non_bursty", 3)
+    images = model.pixels(batch.tokens)
+    own = model.tokenize(images, batch.labels)
+    model(own), model(batch.tokens)
+    for operation in operations:
+        model = operation(model, runs) or model
+    expected = model.forward_images(images, batch.labels)
+    # The stored vectors have half precision.
+    assert_close((model(batch.tokens), model(own)), (expected, expected), atol=0.03, rtol=0)
+    model.W_O.data[1, 3] = 7
+    assert (model.blocks[1].attn.W_O[3] == 7).all()
+
+
+def test_stored_noise_is_found_again_in_any_order(runs):
+    model = mechicl.load(runs["noisy"], data="glyphs")
+    for token in (model.embed.size - 1, model.cfg.d_vocab, model.cfg.d_vocab + 1030):
+        assert_close(model.encoder(model.pixels([token])[0]), model.embed(torch.tensor([token])), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS[:5])
+def test_without_pixels_a_changed_encoder_is_refused_until_it_is_put_back(runs, operation):
+    model = mechicl.load(runs["frozen"])
+    tokens, weights = mechicl.sample_episodes(model, "icl", 2).tokens, copy.deepcopy(model.state_dict())
+    before = model(tokens)
+    operation(model, runs)
+    with pytest.raises(MechiclError, match="load it with data="):
+        model(tokens)
+    model.load_state_dict(weights)
+    assert model(tokens).equal(before)
+
+
+def test_training_mode_leaves_the_encoder_s_statistics_alone(model):
+    images, labels, before = torch.rand(2, 9, 28, 28), torch.zeros(2, 9).long(), copy.deepcopy(model.state_dict())
+    assert model.train().forward_images(images, labels).equal(model.eval().forward_images(images, labels))
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_writes_and_gradients_reach_the_weights_behind_their_short_names(model):
+    b_O, W_U = model.blocks[2].attn.b_O.clone(), model.W_U.clone()
+    model.W_O[1, 3] = 0
+    with torch.no_grad():
+        model.W_in[0][:, 5].zero_()
+        model.W_E_pos[-1] = 1
+        model.b_O *= 2
+        model.W_U *= 3
+    assert not model.blocks[1].attn.W_O[3].any() and model.blocks[1].attn.W_O[2].any()
+    assert not model.blocks[0].mlp.W_in[:, 5].any() and (model.W_pos[-1] == 1).all()
+    assert model.blocks[2].attn.b_O.equal(2 * b_O) and model.unembed.W_U.equal(3 * W_U)
+    model.W_V[1].square().sum().backward()
+    assert_close(model.blocks[1].attn.W_V.grad, 2 * model.blocks[1].attn.W_V)
+    assert not model.blocks[0].attn.W_V.grad.any()
+
+
+def test_tokens_mean_the_same_pictures_to_another_model_or_are_refused(runs, model):
+    first, second = mechicl.load(runs["frozen"]), mechicl.load(runs["frozen"])
+    pictures, labels = torch.rand(2, 1, 9, 28, 28), torch.zeros(1, 9).long()
+    tokens = first.tokenize(pictures[0], labels)
+    second.tokenize(pictures[1], labels)
+    with pytest.raises(MechiclError, match="belong to the model that"):
+        second(tokens)
+    assert second.tokenize(pictures[0], labels).equal(tokens) and second(tokens).equal(first(tokens))
+    sampled = mechicl.sample_pairs(first, "swap-labels", 4)
+    assert second(sampled.clean.tokens).equal(first(sampled.clean.tokens))
+    for foreign in (sampled.clean.tokens, sampled.corrupt[1:3].tokens):
+        with pytest.raises(MechiclError, match="sampled from a model with other images"):
+            model(foreign)
+
+
+def test_tokenizing_leaves_the_data_set_s_table_where_it_is(model):
+    table, moves = model.embed.stored.vectors, set()
+    for _ in range(40):
+        model.tokenize(torch.rand(1, 9, 28, 28), torch.zeros(1, 9).long())
+        moves.add(len(model.embed.added.vectors))
+    assert model.embed.stored.vectors is table and len(moves) < 6
