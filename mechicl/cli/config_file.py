@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mechicl.cli.command import Parser
-from mechicl.cli.settings import EXECUTORS, axis_name, given_settings
+from mechicl.cli.settings import EXECUTORS, given_settings
 from mechicl.config import NAMED_SOURCES, PRESETS, Config
 from mechicl.errors import MechiclError, nearest
 from mechicl.runs.version import check_format
@@ -35,13 +35,11 @@ def parse_with_config(parser: Parser, argv: list[str]) -> argparse.Namespace:
         stored = dict(_entry(key, value, defaults, path.parent) for key, value in content.items())
         if "grid" in args:
             # What the command line says of a setting replaces what the file says of it, as a value or as an axis.
-            typed = {*map(axis_name, args.grid or []), *given_settings(args)}
-            if args.seeds:
-                stored["grid"] = [text for text in stored.get("grid", []) if axis_name(text) != "seed"]
-            elif "seed" in map(axis_name, args.grid or []):
-                typed.add("seeds")
+            axes = dict(args.grid or [])
+            typed = {*axes, *given_settings(args), *(["seeds"] if "seed" in axes else [])}
             stored = {name: value for name, value in stored.items() if name not in typed}
-            stored["grid"] = [text for text in stored.get("grid", []) if axis_name(text) not in typed]
+            typed |= {"seed"} if args.seeds else set()
+            stored["grid"] = [(name, values) for name, values in stored.get("grid", []) if name not in typed]
         studies = stored.pop("studies", [])
         parser.set_defaults(**stored)
         args = parser.parse_intermixed_args(argv)
@@ -87,6 +85,8 @@ def _entry(key: str, value: Any, defaults: dict[str, Any], folder: Path) -> tupl
     if name in ("grid", "slurm"):
         if not isinstance(value, dict):
             raise MechiclError(f"{key} is a table: write [{key}] on a line, and its entries below.")
+        if name == "grid":
+            return name, [(setting.replace("-", "_"), _texts(entry)) for setting, entry in value.items()]
         return name, [f"{flag}={','.join(_texts(entry))}" for flag, entry in value.items()]
     if isinstance(getattr(Config, name, defaults[name]), bool):
         if not isinstance(value, bool):

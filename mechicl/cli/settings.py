@@ -30,9 +30,10 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     return {field.name: value for field in fields(Config) if (value := getattr(args, field.name)) is not None}
 
 
-def axis_name(text: str) -> str:
-    """Of ``--grid p-bursty=0,1``, the setting."""
-    return text.partition("=")[0].strip().replace("-", "_")
+def axis(text: str) -> tuple[str, list[str]]:
+    """Of ``--grid p-bursty=0,1``, the setting and its values."""
+    name, _, values = text.partition("=")
+    return name.strip().replace("-", "_"), [value.strip() for value in values.split(",")] if values else []
 
 
 def given_options(args: argparse.Namespace) -> Options:

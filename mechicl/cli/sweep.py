@@ -8,7 +8,7 @@ from typing import Any
 
 from mechicl.cli.command import Parser, print_json
 from mechicl.cli.config_file import parse_with_config
-from mechicl.cli.settings import EXECUTORS, add_settings, axis_name, given_options, given_settings
+from mechicl.cli.settings import EXECUTORS, add_settings, axis, given_options, given_settings
 from mechicl.config import PRESETS, check_range, parse_setting
 from mechicl.errors import MechiclError
 from mechicl.sweeps.plan import Run, choose, plan
@@ -26,7 +26,7 @@ def _parser() -> Parser:
     parser.epilog = "studies:\n" + "\n".join(f"  {name:<14}{s.question}" for name, s in studies("quick").items())
     add = parser.add_argument
     add("studies", nargs="*", metavar="STUDY", help="those listed below, or all")
-    add("--grid", action="append", metavar="SETTING=A,B", help="an axis of your own, as in alpha=0,1; may be repeated")
+    add("--grid", action="append", type=axis, metavar="SETTING=A,B", help="as in alpha=0,1; may be repeated")
     add("--seeds", type=int, metavar="N", help="seeds of each condition, from --seed (default: 3; 1 for the longest)")
     add("--preset", choices=PRESETS, help="the scale of every run (default: quick)")
     add("--out", type=Path, help="the folder of the runs, shared among studies (default: runs/sweep-PRESET)")
@@ -41,15 +41,14 @@ def _parser() -> Parser:
     return parser
 
 
-def _axes(specifications: list[str], settings: dict[str, Any]) -> dict[str, list[Any]]:
+def _axes(specifications: list[tuple[str, list[str]]], settings: dict[str, Any]) -> dict[str, list[Any]]:
     axes: dict[str, list[Any]] = {}
-    for text in specifications:
-        name, values = axis_name(text), text.partition("=")[2]
+    for name, values in specifications:
         if not values:
-            raise MechiclError(f"--grid {text} has no values: write it as in --grid alpha=0,0.5,1.")
+            raise MechiclError(f"--grid {name} has no values: write it as in --grid alpha=0,0.5,1.")
         if name in axes or name in settings:
             raise MechiclError(f"{name} is given twice: list all its values in one --grid, or in none.")
-        axes[name] = [parse_setting(name, value.strip()) for value in values.split(",")]
+        axes[name] = [parse_setting(name, value) for value in values]
     return axes
 
 

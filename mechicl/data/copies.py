@@ -19,7 +19,7 @@ def without_copies(characters: Characters, contents: Sequence[Hashable], min_ima
     """
     classes: dict[str, list[int]] = {}
     owners: dict[Hashable, str] = {}
-    example, copies = "", 0
+    example, copies, dropped = "", 0, []
     for name, rows in zip(characters.names, torch.arange(len(contents)).split(characters.counts.tolist()), strict=True):
         new = [row for row in rows.tolist() if contents[row] not in owners]
         shared = Counter(owners[contents[row]] for row in rows.tolist() if contents[row] in owners)
@@ -29,6 +29,8 @@ def without_copies(characters: Characters, contents: Sequence[Hashable], min_ima
         if name in classes or len(new) >= min_images:
             classes.setdefault(name, []).extend(new)
             owners |= dict.fromkeys((contents[row] for row in new), name)
+        else:
+            dropped.append(name)
     if not copies:
         return characters
     found = f"{copies:,} images are identical to images of another class, as in {example}."
@@ -38,6 +40,8 @@ def without_copies(characters: Characters, contents: Sequence[Hashable], min_ima
     if len(classes) < 2:
         raise MechiclError(f"{found} That leaves one class: give each class images of its own.")
     say(f"{found} Each now counts once, which leaves {len(classes):,} classes of {len(characters.names):,} folders.")
+    if dropped:
+        say(f"That left too few images in {len(dropped):,} folders, which are not used: {', '.join(dropped[:20])}.")
     return replace(
         characters,
         pixels=characters.pixels[[row for rows in classes.values() for row in rows]],

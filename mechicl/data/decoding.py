@@ -64,10 +64,12 @@ def _levels(array: np.ndarray) -> Float[np.ndarray, "..."]:
     """From 0 to 255, whether the array runs to 1, to 255 or, in whole numbers, to 65,535."""
     levels, is_float = array.astype(np.float32), array.dtype.kind == "f"
     low, high = levels.min(), levels.max()
-    # Floats a little past 1 may be either an overshoot or a very dark picture.
-    if not (low > -0.002 and high < (255.5 if is_float else 2**16)) or (is_float and 1.002 <= high < 16):
+    # Resampling makes floats overshoot. Those that reach a little further may be either that or a very dark picture.
+    white = (1 if high <= 1.5 else 255) if is_float else (1 if high <= 1 else 255 if high <= 255 else 65_535)
+    slack = white / 2 if is_float else 0
+    if not (-slack <= low and high <= white + slack) or (is_float and 1.5 < high < 16):
         raise MechiclError(f"An image's values run from {low:g} to {high:g}: scale them to [0, 1], or give bytes.")
-    return (levels * 255 if high < 1.002 else levels / 257 if high >= 256 else levels).clip(0, 255)
+    return (levels / 257 if white > 255 else levels * (255 / white)).clip(0, 255)
 
 
 def check_file_size(size: int, shown: str) -> None:

@@ -26,13 +26,18 @@ class _Table(nn.Module):
 
     vectors: Tensor
     known: Tensor
-    made_with: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.register_buffer("vectors", torch.empty(0, width), persistent=False)
         self.register_buffer("known", torch.empty(0, dtype=torch.bool), persistent=False)
-        self.register_buffer("made_with", torch.empty(0), persistent=False)
+        self.made_with = torch.empty(0)
+
+    def holds_for(self, weights: Float[Tensor, " weight"]) -> bool:
+        """A cast to half precision is no change of weights."""
+        made_with = self.made_with.to(weights.device)
+        casts = weights.dtype, torch.bfloat16, torch.float16
+        return any(made_with.to(dtype).to(weights.dtype).equal(weights) for dtype in casts)
 
     def grow(self, rows: int) -> None:
         self.vectors = torch.cat([self.vectors, self.vectors.new_zeros(rows, self.vectors.shape[1])])
@@ -114,7 +119,12 @@ class Embed(nn.Module):
     @torch.inference_mode(False)
     @torch.no_grad()
     def _look_up(self, table: _Table, rows: Int[Tensor, " n"], pixels: Pixels | None) -> Float[Tensor, "n d_model"]:
-        if not table.made_with.equal(weights := self._weights()):
+        # What a hook does cannot be told from the weights, so nothing that it touches is read or kept.
+        if any(part._forward_hooks or part._forward_pre_hooks for part in self._encoder[0].modules()):
+            if pixels is None:
+                raise MechiclError("The encoder has hooks, which stored outputs would miss: load the model with data=.")
+            return self.encode(pixels(rows).to(table.vectors))
+        if not table.holds_for(weights := self._weights()):
             if pixels is None:
                 raise MechiclError(
                     "The encoder's weights have changed, and this checkpoint holds only its earlier outputs: load it "

@@ -52,7 +52,7 @@ class EpisodeModel(Tokens, ABC):
     ) -> None:
         """Gives the model its data set. Images without stored embeddings are encoded when first used."""
         self._sampler, self._bank, self.data_fingerprint = sampler, bank, fingerprint
-        self._numbering = hash((sampler.layout.labels, *sampler.counts.tolist()))
+        self._numbering = fingerprint, hash((sampler.layout.labels, *sampler.counts.tolist()))
         self._pixels = TokenPixels(bank, self.config) if bank else None
         self.embed.store(int(sampler.counts.sum()), embeddings, self._pixels)
         self.train(self.training)
@@ -71,6 +71,7 @@ class EpisodeModel(Tokens, ABC):
         """Tokens for the arguments of ``forward_images``. Another model takes them once it has tokenized them too."""
         images, labels = self.checked_images(images, labels)
         tokens = self.embed.add(resize(images.flatten(0, 1), self.config.image_size))
+        self.embed(tokens)
         return interleave(tokens.view(images.shape[:2]), labels)
 
     def pixels(self, tokens: Any) -> Float[Tensor, "n slot size size"]:
@@ -102,6 +103,7 @@ class EpisodeModel(Tokens, ABC):
                 raise MechiclError(f"A label is out of range: this model has labels 0 to {self.cfg.d_vocab - 1}.")
         return images, labels
 
+    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Every move and cast comes through here, so ``cfg`` follows them all."""
         super()._apply(fn, recurse)

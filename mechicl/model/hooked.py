@@ -16,7 +16,7 @@ from mechicl.errors import MechiclError
 from mechicl.model.architecture import ModelConfig, Weights
 from mechicl.model.episode_model import EpisodeModel
 from mechicl.model.processing import Cache, process_weights
-from mechicl.model.stacking import joined
+from mechicl.model.read_only import ReadOnly
 from mechicl.model.tokens import refuse_bos
 from mechicl.model.transformer import Transformer
 
@@ -27,16 +27,16 @@ _HOOK_FLAGS = {
     **dict.fromkeys(("hook_q_input", "hook_k_input", "hook_v_input"), "use_split_qkv_input"),
 }
 _MATRICES = ("attn.W_Q", "attn.W_K", "attn.W_V", "attn.W_O", "mlp.W_in", "mlp.W_out")
+_SHORT_NAMES = {"W_E": "embed", "W_pos": "pos_embed", "W_U": "unembed", "b_U": "unembed"}
 
 
-def _weight(path: str) -> Any:
-    return property(attrgetter(path))
+def _weight(name: str) -> Any:
+    return property(attrgetter(f"{_SHORT_NAMES[name]}.{name}"))
 
 
 def _stacked(path: str) -> Any:
     def stack(self: Transformer) -> Tensor:
-        parts = [attrgetter(path)(block) for block in self.blocks]
-        return joined(parts).view(len(parts), *parts[0].shape)
+        return ReadOnly.of(torch.stack([attrgetter(path)(block) for block in self.blocks]), f"blocks[LAYER].{path}")
 
     return property(stack)
 
@@ -45,7 +45,7 @@ def _stacked(path: str) -> Any:
 class HookedModel(Transformer, EpisodeModel):
     """A TransformerLens ``HookedRootModule``, from `mechicl.load`. ``config`` holds its training settings."""
 
-    W_E, W_pos, W_U, b_U = map(_weight, ("embed.W_E", "pos_embed.W_pos", "unembed.W_U", "unembed.b_U"))
+    W_E, W_pos, W_U, b_U = map(_weight, _SHORT_NAMES)
     W_Q, W_K, W_V, W_O = map(_stacked, ("attn.W_Q", "attn.W_K", "attn.W_V", "attn.W_O"))
     b_Q, b_K, b_V, b_O = map(_stacked, ("attn.b_Q", "attn.b_K", "attn.b_V", "attn.b_O"))
     W_in, b_in, W_out, b_out = map(_stacked, ("mlp.W_in", "mlp.b_in", "mlp.W_out", "mlp.b_out"))
@@ -59,11 +59,10 @@ class HookedModel(Transformer, EpisodeModel):
         self.cfg.n_params = sum(block.get_parameter(name).numel() for block in self.blocks for name in _MATRICES)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Assigning to a weight's short name, as ``model.W_U *= 2`` does, writes into the weight."""
-        if not (name.startswith(("W_", "b_")) and hasattr(type(self), name)):
+        """Assigning to a weight's short name, as ``model.W_U *= 2`` does, assigns to the weight."""
+        if name not in _SHORT_NAMES:
             return super().__setattr__(name, value)
-        with torch.no_grad():
-            getattr(self, name).copy_(value)
+        setattr(getattr(self, _SHORT_NAMES[name]), name, value)
 
     def forward(
         self,
@@ -105,8 +104,13 @@ class HookedModel(Transformer, EpisodeModel):
 
         Without them it is, as for a language model, that of each next token which is a label. It was never trained.
         """
+        if logits.ndim != 3:
+            raise MechiclError(f"Logits of shape {list(logits.shape)} do not fit: give [batch, pos, label].")
         if answers is not None:
-            right = torch.as_tensor(answers).to(logits.device, torch.long).reshape(len(logits), -1)[:, :1]
+            right, n = torch.as_tensor(answers).to(logits.device, torch.long), len(logits)
+            if right.shape not in ((n,), (n, 1), (n, 2)) and not (n == 1 and right.shape in ((), (2,))):
+                raise MechiclError(f"Answers of shape {list(right.shape)} do not fit: give [{n}] or [{n}, 2].")
+            right = right.reshape(n, -1)[:, :1]
             predictions = logits[:, -1:]
         elif tokens is not None:
             right = self.to_tokens(tokens)[:, 1::2]
@@ -144,7 +148,7 @@ class HookedModel(Transformer, EpisodeModel):
 
     @property
     def W_E_pos(self) -> Float[Tensor, "label_and_position d_model"]:
-        return joined([self.W_E, self.W_pos]).view(-1, self.cfg.d_model)
+        return ReadOnly.of(torch.cat([self.W_E, self.W_pos]), "W_E or W_pos")
 
     @property
     def OV(self) -> FactoredMatrix:
@@ -237,10 +241,10 @@ class HookedModel(Transformer, EpisodeModel):
         super().add_hook(name, *args, **kwargs)
 
     def tokens_to_residual_directions(
-        self, tokens: int | str | Integer[Tensor, "*shape"]
+        self, tokens: int | str | list[Any] | Integer[Tensor, "*shape"]
     ) -> Float[Tensor, "*shape d_model"]:
         """The direction that each label's logit reads from the normalised stream, with the final LayerNorm's gain."""
-        labels = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
+        labels = torch.as_tensor(self._read_names(tokens))
         if labels.is_floating_point() or not self._are_labels(labels := labels.long()):
             raise MechiclError(f"Only labels have logits: give tokens from 0 to {self.cfg.d_vocab - 1}.")
         return self.W_U.T[labels] * self.ln_final.w

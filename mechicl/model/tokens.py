@@ -1,5 +1,6 @@
 """Checking tokens, and reading and writing their names, with HookedTransformer's methods."""
 
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,8 +13,8 @@ from mechicl.errors import MechiclError
 from mechicl.model.architecture import ModelConfig
 from mechicl.model.embedding import Embed
 
-# For the memory of sampled tokens: how many images of which classes their ids count through.
-_NUMBERINGS: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+# For the memory of sampled tokens: the data, and how its images were numbered.
+_NUMBERINGS: WeakKeyDictionary[torch.UntypedStorage, tuple[str, int]] = WeakKeyDictionary()
 
 
 def refuse_bos(prepend_bos: bool | None) -> None:
@@ -24,7 +25,7 @@ def refuse_bos(prepend_bos: bool | None) -> None:
 class Tokens(nn.Module):
     cfg: ModelConfig
     embed: Embed
-    _numbering = 0
+    _numbering = "", 0
 
     def claim(self, episodes: Episodes) -> Episodes:
         """Notes that these tokens are this model's, so that a model which numbers its images otherwise refuses them."""
@@ -35,6 +36,8 @@ class Tokens(nn.Module):
         """``"label 7"`` or ``"image 12990"`` for each token, which ``to_tokens`` reads back."""
         tokens = self.to_tokens(tokens) if isinstance(tokens, str) else torch.atleast_1d(torch.as_tensor(tokens))
         refuse_bos(prepend_bos)
+        if (tokens < 0).any():
+            raise MechiclError("A token is out of range: none is negative.")
         if tokens.ndim > 1:
             return self.to_str_tokens(tokens[0]) if len(tokens) == 1 else [self.to_str_tokens(row) for row in tokens]
         return [f"{'label' if token < self.cfg.d_vocab else 'image'} {token}" for token in tokens.tolist()]
@@ -91,14 +94,17 @@ class Tokens(nn.Module):
     def _checked_ids(self, tokens: Tensor) -> Int[Tensor, "..."]:
         if tokens.is_floating_point() or tokens.dtype == torch.bool:
             raise MechiclError("The model takes integer tokens: for pixels, use forward_images or tokenize.")
-        foreign = _NUMBERINGS.get(tokens.untyped_storage(), self._numbering) != self._numbering
+        foreign = False
+        # Inside torch.func's transforms, a tensor has no memory of its own.
+        with suppress(NotImplementedError):
+            foreign = _NUMBERINGS.get(tokens.untyped_storage(), self._numbering) != self._numbering
         tokens = tokens.long()
         if not tokens.is_meta and not self.embed.holds(tokens):
             raise MechiclError(
                 f"A token is out of range: this model has 0 to {self.embed.size - 1}, and those that it has tokenized. "
                 "Tokens belong to the model that sampled or tokenized them."
             )
-        if foreign and (tokens >= self.cfg.d_vocab).any():
+        if foreign:
             raise MechiclError(
                 f"These tokens were sampled from a model with other images than {self.cfg.model_name}: sample them "
                 "again from this one."

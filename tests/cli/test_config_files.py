@@ -39,6 +39,8 @@ def test_paths_count_from_the_file(call, tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub" / "a.toml").write_text('data = "my drawings"')
     assert planned(call, "zipf", "--config", "sub/a.toml")[0]["data"] == str(tmp_path / "sub" / "my drawings")
+    (tmp_path / "sub" / "a.toml").write_text('seeds = 1\n[grid]\ndata = ["a,b"]')
+    assert [run["data"] for run in planned(call, "--config", "sub/a.toml")] == [str(tmp_path / "sub" / "a,b")]
 
 
 def test_a_stored_config_reproduces_its_run(call, tmp_path):

@@ -51,7 +51,7 @@ def test_every_container_gives_the_same_pixels(seed, shades, ink):
         assert decode(saved(image, "TIFF"), "", ink)[0].equal(expected)
 
 
-@pytest.mark.parametrize("scale", [1.5, -1, np.nan])
+@pytest.mark.parametrize("scale", [3, -1, np.nan])
 def test_floats_of_an_unknown_scale_are_refused(scale):
     for picture in (array := (GREY / 255 * scale).astype(np.float32), Image.fromarray(array)):
         with pytest.raises(MechiclError, match=r"scale them to \[0, 1\]"):
@@ -95,3 +95,9 @@ def test_other_packings_are_named(tmp_path):
     for name, message in [("a.tar.gz", "unpack it"), ("a.npy", "neither a folder nor a zip"), ("a.npz", "arrays")]:
         with pytest.raises(MechiclError, match=message):
             load_characters(Config(data=str(tmp_path / name)))
+
+
+def test_the_overshoot_of_resampling_is_cut_off():
+    resized = Image.fromarray((GREY > 127).astype(np.float32)).resize((30, 30))
+    assert resized.getextrema()[1] > 1.05
+    assert read_picture(resized, "dark").equal(read_picture(np.asarray(resized).clip(0, 1), "dark"))

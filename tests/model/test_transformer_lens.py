@@ -124,6 +124,8 @@ def test_a_cache_of_one_episode_and_of_gradients(model, unrelated):
         logits, cache = model.run_with_cache(tokens, incl_bwd=True, answers=given)
         assert_close(cache["blocks.1.hook_resid_pre_grad"], torch.autograd.grad(loss, stream)[0])
         assert_close((logits, model(tokens, "loss", answers=given)), (model(tokens), loss))
+    with pytest.raises(mechicl.MechiclError, match=r"give \[5\] or \[5, 2\]"):
+        model(tokens, "loss", answers=answers.T)
 
 
 def test_hooked_transformer_s_other_members(model, unrelated, run):

@@ -56,7 +56,20 @@ def move_the_statistics(model, runs):
 def in_inference_mode(model, runs):
     with torch.inference_mode():
         model(model.tokenize(torch.rand(3, 9, 28, 28), torch.zeros(3, 9, dtype=torch.long)))
-        model.W_Q[0, 1] = 0
+        model.double()
+
+
+def hook_the_encoder(model, runs):
+    model.encoder.register_forward_hook(halve)
+
+
+def halve(module, inputs, output):
+    return output / 2
+
+
+def hook_it_for_a_while(model, runs):
+    with model.encoder.blocks[3].register_forward_hook(halve):
+        model(torch.arange(model.cfg.d_vocab, model.embed.size)[:, None], stop_at_layer=0)
 
 
 OPERATIONS = [
@@ -66,6 +79,8 @@ OPERATIONS = [
     take_a_step,
     move_the_statistics,
     in_inference_mode,
+    hook_the_encoder,
+    hook_it_for_a_while,
     lambda model, runs: model.double(),
     lambda model, runs: model.process_weights_(),
     lambda model, runs: copy.deepcopy(model),
@@ -73,7 +88,7 @@ OPERATIONS = [
 ]
 
 
-@settings(max_examples=20)
+@settings(max_examples=25)
 @given(st.sampled_from(["frozen", "joint", "noisy"]), st.lists(st.sampled_from(OPERATIONS), max_size=3))
 def test_every_view_agrees_after_any_operations(runs, name, operations):
     model = mechicl.load(runs[name], data="glyphs")
@@ -86,8 +101,6 @@ def test_every_view_agrees_after_any_operations(runs, name, operations):
     expected = model.forward_images(images, batch.labels)
     # The stored vectors have half precision.
     assert_close((model(batch.tokens), model(own)), (expected, expected), atol=0.03, rtol=0)
-    model.W_O.data[1, 3] = 7
-    assert (model.blocks[1].attn.W_O[3] == 7).all()
 
 
 def test_stored_noise_is_found_again_in_any_order(runs):
@@ -114,20 +127,53 @@ def test_training_mode_leaves_the_encoder_s_statistics_alone(model):
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_writes_and_gradients_reach_the_weights_behind_their_short_names(model):
-    b_O, W_U = model.blocks[2].attn.b_O.clone(), model.W_U.clone()
-    model.W_O[1, 3] = 0
+@pytest.mark.parametrize(
+    "write",
+    [
+        "model.W_O[1, 3] = 0",
+        "model.W_O[1][3] = 0",
+        "model.W_O.data[1, 3] = 0",
+        "model.W_O.data = model.W_O * 0",
+        "model.W_in[0].T[5].zero_()",
+        "model.b_O *= 2",
+        "model.W_E_pos[-1] += 1",
+        "torch.nn.init.normal_(model.W_Q)",
+        "torch.mul(model.W_K, 2, out=model.W_K)",
+    ],
+)
+@torch.no_grad()
+def test_a_write_that_would_be_lost_is_refused(model, write):
+    with pytest.raises(MechiclError, match="the model would not change: edit"):
+        exec(write)
+
+
+def test_stacked_weights_are_otherwise_ordinary_copies(model, tmp_path):
+    before, W_U = model.W_O, model.W_U.clone()
+    for scratch in (model.W_O.detach(), model.W_O.clone(), model.W_O + 0, torch.nn.Parameter(model.W_O[1]).data):
+        scratch *= 0
+    torch.save(model.W_O[1], tmp_path / "a.pt")
+    assert torch.load(tmp_path / "a.pt").equal(model.blocks[1].attn.W_O) and "tensor([" in repr(before)
     with torch.no_grad():
-        model.W_in[0][:, 5].zero_()
-        model.W_E_pos[-1] = 1
-        model.b_O *= 2
+        assert copy.deepcopy(model.W_O).equal(before)
+        model.blocks[1].attn.W_O[3] = 0
         model.W_U *= 3
-    assert not model.blocks[1].attn.W_O[3].any() and model.blocks[1].attn.W_O[2].any()
-    assert not model.blocks[0].mlp.W_in[:, 5].any() and (model.W_pos[-1] == 1).all()
-    assert model.blocks[2].attn.b_O.equal(2 * b_O) and model.unembed.W_U.equal(3 * W_U)
+    assert before[1, 3].any() and not model.W_O[1, 3].any() and model.unembed.W_U.equal(3 * W_U)
     model.W_V[1].square().sum().backward()
     assert_close(model.blocks[1].attn.W_V.grad, 2 * model.blocks[1].attn.W_V)
-    assert not model.blocks[0].attn.W_V.grad.any()
+
+
+def test_a_round_trip_through_half_precision_is_no_change_of_the_encoder(model, unrelated):
+    weights, before = copy.deepcopy(model.state_dict()), model(unrelated[0])
+    assert_close(model.bfloat16().float()(unrelated[0]), before, atol=0.5, rtol=0)
+    model.load_state_dict(weights)
+    assert_close(model(unrelated[0]), before, atol=0.1, rtol=0)
+
+
+def test_functional_gradients(model, unrelated):
+    def total(bias):
+        return torch.func.functional_call(model, {"unembed.b_U": bias}, unrelated[0]).sum()
+
+    assert torch.func.grad(total)(model.b_U.detach()).eq(5 * 17).all()
 
 
 def test_tokens_mean_the_same_pictures_to_another_model_or_are_refused(runs, model):
@@ -143,6 +189,8 @@ def test_tokens_mean_the_same_pictures_to_another_model_or_are_refused(runs, mod
     for foreign in (sampled.clean.tokens, sampled.corrupt[1:3].tokens):
         with pytest.raises(MechiclError, match="sampled from a model with other images"):
             model(foreign)
+    with pytest.raises(MechiclError, match="sampled from a model with other images"):
+        mechicl.load("omniglot-zipf-2l")(sampled.clean.tokens)
 
 
 def test_tokenizing_leaves_the_data_set_s_table_where_it_is(model):
