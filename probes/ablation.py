@@ -23,7 +23,7 @@ MODES = ("zero", "mean", "resample")
 def ablate(
     model: Model,
     tokens: Integer[Tensor, "episode position"],
-    answers: Integer[Tensor, "episode 2"],
+    answers: Integer[Tensor, "episode *answer"],
     components: str | Iterable[str],
     *,
     mode: str = "mean",
@@ -46,7 +46,7 @@ def ablate(
 def ablation_curve(
     model: Model,
     tokens: Integer[Tensor, "episode position"],
-    answers: Integer[Tensor, "episode 2"],
+    answers: Integer[Tensor, "episode *answer"],
     ranked: Sequence[str],
     *,
     sizes: Iterable[int] | None = None,

@@ -108,7 +108,7 @@ def logit_parts(
 def logit_lens(
     model: Model,
     tokens: Integer[Tensor, "episode position"],
-    answers: Integer[Tensor, "episode 2"],
+    answers: Integer[Tensor, "episode *answer"],
     *,
     metric: str = "logit_diff",
     batch_size: int | None = None,

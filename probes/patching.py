@@ -27,7 +27,7 @@ def patch_activations(
     model: Model,
     clean_tokens: Integer[Tensor, "episode position"],
     corrupt_tokens: Integer[Tensor, "episode position"],
-    answers: Integer[Tensor, "episode 2"],
+    answers: Integer[Tensor, "episode *answer"],
     site: str = "resid_pre",
     *,
     by_position: bool | None = None,

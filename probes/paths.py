@@ -26,7 +26,7 @@ def patch_paths(
     model: Model,
     clean_tokens: Integer[Tensor, "episode position"],
     corrupt_tokens: Integer[Tensor, "episode position"],
-    answers: Integer[Tensor, "episode 2"],
+    answers: Integer[Tensor, "episode *answer"],
     receivers: str | Iterable[str] = "logits",
     into: str | None = None,
     *,

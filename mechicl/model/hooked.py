@@ -232,6 +232,14 @@ class HookedModel(Transformer, EpisodeModel):
                 warnings.warn(message, stacklevel=2)
         return super().hooks(fwd_hooks, *args, **kwargs)
 
+    def remove_all_hook_fns(
+        self, direction: Any = "both", including_permanent: bool = False, level: Any = None
+    ) -> None:
+        """Passes over the points without hooks. Clearing all of them takes longer than a short forward pass."""
+        for point in self.hook_points():
+            if point.fwd_hooks or point.bwd_hooks:
+                point.remove_hooks(direction, including_permanent=including_permanent, level=level)
+
     def get_caching_hooks(self, *args: Any, **kwargs: Any) -> Any:
         cache, forward, backward = super().get_caching_hooks(*args, **kwargs)
         return cache, [(name, hook) for name, hook in forward if not self._dormancy(name)], backward

@@ -39,6 +39,5 @@ class ReadOnly(Tensor):
             # nn.Parameter insists that detach keeps the type.
             if name == "detach":
                 return cls.of(result, "")
-            return (
-                cls.of(result, subject.advice) if subject.advice and torch._C._is_alias_of(result, subject) else result
-            )
+            is_view = result._base is not None or func == Tensor.data.__get__  # type: ignore[attr-defined]
+            return cls.of(result, subject.advice) if subject.advice and is_view else result

@@ -69,9 +69,9 @@ class Tokens(nn.Module):
             raise MechiclError(f"{single_token!r} is not in this episode: use one of {self.to_string(tokens[0])}.")
         return places[0 if mode == "first" else -1]
 
-    def to_tokens(self, input: Any, **options: Any) -> Int[Tensor, "batch pos"]:
+    def to_tokens(self, input: Any, prepend_bos: bool | None = None, **_: Any) -> Int[Tensor, "batch pos"]:
         """A batch of tokens on the model's device, from ids or from the names that ``to_str_tokens`` gives."""
-        refuse_bos(options.get("prepend_bos"))
+        refuse_bos(prepend_bos)
         if isinstance(input, Episodes):
             raise MechiclError("The model takes tokens, not episodes: give batch.tokens.")
         if isinstance(input, str):

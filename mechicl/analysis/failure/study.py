@@ -21,6 +21,9 @@ LEAST_ICL = 0.6
 """Two-choice accuracy below which there is no in-context answer to select."""
 LEAST_GAP = 0.1
 """The gap between the two scorings from which a band is said to fail."""
+LEAST_EPISODES = 32
+"""With fewer, an accuracy of ``LEAST_ICL`` could be that of a model whose true accuracy is 0.75 or more."""
+
 _LEAST_CASES = 10
 """Episodes that must show a thing before it is studied. Resampling fewer gives intervals that are far too narrow."""
 
@@ -72,6 +75,7 @@ class Explanation:
     induction_heads: list[str]
     anchor: str
     findings: list[Finding]
+    episodes: int | None = None
 
 
 def has_icl(two_choice: Estimate) -> bool:
@@ -101,7 +105,7 @@ def explain(calibration: Calibration, episodes: int) -> Explanation:
         findings.append(
             study_band(calibration, calibration.unseen, episodes, any(finding.effects for finding in findings))
         )
-    return Explanation(calibration.induction_heads, calibration.anchor.name, findings)
+    return Explanation(calibration.induction_heads, calibration.anchor.name, findings, episodes)
 
 
 def _gathered(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -130,7 +134,7 @@ def study_band(calibration: Calibration, band: Band, n: int, intervene: bool = T
         winners = Winners(
             int(lost.sum()), ranks, means("like/", lost), means("shuffled/", lost), means("margin/", lost)
         )
-    if intervene and fails(two_choice, gap) and shortfall.sum() >= _LEAST_CASES:
+    if intervene and n >= LEAST_EPISODES and fails(two_choice, gap) and shortfall.sum() >= _LEAST_CASES:
         anchor, twin = calibration.episodes(calibration.anchor, n, seed), calibration.episodes(band, n, seed, "twin")
         strangers = batch.tokens[:, -1].roll(1)
         parts = zip(*(whole.split(BATCH) for whole in (batch, anchor, twin, strangers)), strict=True)

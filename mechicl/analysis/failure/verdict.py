@@ -1,11 +1,11 @@
 """What the figures of an explanation amount to, in words."""
 
 from mechicl.analysis.failure.interventions import TOGETHER
-from mechicl.analysis.failure.study import LEAST_GAP, LEAST_ICL, Explanation, Finding, has_icl
+from mechicl.analysis.failure.study import LEAST_EPISODES, LEAST_GAP, LEAST_ICL, Explanation, Finding, has_icl
 
 _LEAST_SHARE = 0.2
-_CLEAR_ICL, _CLEAR_GAP = 0.75, 0.25
-"""A thing is said to be absent only if its interval rules out this much of it."""
+_CLEAR_ICL, _CLEAR_GAP = 0.7, 0.25
+"""ICL is never said to be absent at this accuracy, nor the failure where its interval reaches this gap."""
 
 
 def causes(finding: Finding) -> list[str]:
@@ -19,9 +19,11 @@ def causes(finding: Finding) -> list[str]:
 def verdict(explanation: Explanation) -> list[str]:
     """One statement for each band, or a single one for a model with nothing to explain."""
     *trained, unseen = findings = explanation.findings
+    if explanation.episodes is not None and explanation.episodes < LEAST_EPISODES:
+        return [f"There are too few episodes to tell anything: use {LEAST_EPISODES} or more, and better 512."]
     if not any(has_icl(finding.two_choice) for finding in trained):
         best = max((finding.two_choice for finding in trained), key=lambda estimate: estimate.value)
-        if max(finding.two_choice.high for finding in trained) >= _CLEAR_ICL:
+        if best.value >= _CLEAR_ICL:
             return [f"There are too few episodes to tell if it learns in context (two-choice accuracy {best})."]
         return [
             f"This model shows no in-context learning (two-choice accuracy {best} at best), "
@@ -46,7 +48,7 @@ def verdict(explanation: Explanation) -> list[str]:
 
 
 def _lacks_icl(finding: Finding) -> bool:
-    return finding.two_choice.value < LEAST_ICL and finding.two_choice.high < _CLEAR_ICL
+    return finding.two_choice.value < LEAST_ICL
 
 
 def _lacks_gap(finding: Finding) -> bool:
