@@ -24,21 +24,22 @@ from mechicl.cli.commands import COMMANDS
 
 PACKAGE = Path(mechicl.__file__).parent
 SMALL = "--checkpoint omniglot-zipf-2l --episodes 16"
+PAPER = "--checkpoint omniglot-paper-28 --episodes 16"
 ARGUMENTS = {
     "report": SMALL,
     "sweep": "--grid alpha=1 --preset smoke --seeds 1 --workers 2",
     "circuit": SMALL,
-    "explain": SMALL,
+    "explain": PAPER,
     "repair": SMALL,
     "train": "--preset smoke",
     "evaluate": "--checkpoint omniglot-uniform --episodes 16",
-    "patch": "--layer 3 --episodes 16",
+    "patch": PAPER,
     "attention": SMALL,
-    "attribute": SMALL,
+    "attribute": "--episodes 16",
     "predict": "episode.toml",
     "export": SMALL,
 }
-MAX_CHECKPOINT_BYTES = 40 * 10**6
+MAX_PACKAGE_BYTES, MAX_PAPER_BYTES = 64 * 10**6, 22 * 10**6
 
 
 def installed_files() -> dict[Path, bytes]:
@@ -74,8 +75,13 @@ def main() -> None:
     if set(ARGUMENTS) != set(COMMANDS):
         sys.exit(f"Give ARGUMENTS an entry for each of {', '.join(COMMANDS)}.")
     before = installed_files()
-    if sum(file.stat().st_size for file in before if "checkpoints" in file.parts) > MAX_CHECKPOINT_BYTES:
-        sys.exit(f"The checkpoints exceed {MAX_CHECKPOINT_BYTES:,} bytes.")
+    paper = [file for file in before if "omniglot-paper-28" in file.parts]
+    for name, files, most in (
+        ("The package", before, MAX_PACKAGE_BYTES),
+        ("omniglot-paper-28", paper, MAX_PAPER_BYTES),
+    ):
+        if sum(file.stat().st_size for file in files) > most:
+            sys.exit(f"{name} exceeds {most:,} bytes.")
     with tempfile.TemporaryDirectory() as temporary:
         write_episode(folder := Path(temporary))
         # The best of three, so that a busy machine does not fail it.

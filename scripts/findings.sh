@@ -14,7 +14,9 @@ result() {
   python -m json.tool --compact <<<"$json" >"docs/results/$1.json"
 }
 
-[ -e docs/figures/attention.png ] || python -m mechicl.attention --ablate --episodes 256 --out docs/figures/attention.png
+result attention-12l attention --ablate --episodes 256 --out docs/figures/attention.png
+result explain-paper-28 explain --checkpoint omniglot-paper-28 --out docs/figures/failure-paper-28.png
+result repair-paper-28 repair --checkpoint omniglot-paper-28
 result explain-12l explain --out docs/figures/failure.png
 result explain-2l explain --checkpoint omniglot-zipf-2l
 result explain-uniform explain --checkpoint omniglot-uniform
@@ -40,3 +42,5 @@ train joint --joint --encoder-steps 50 --steps 8000 --eval-episodes 256
 for run in seed-1 seed-2 joint; do
   result "explain-$run" explain --checkpoint "runs/$run"
 done
+
+python -m scripts.tables

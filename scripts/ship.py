@@ -11,17 +11,19 @@ import torch
 
 from mechicl import load
 from mechicl.analysis.accuracy import measure_accuracy
-from mechicl.config import PRESETS, Config, flag_of
+from mechicl.config import MIN_IMAGES, PRESETS, Config, flag_of
 from mechicl.data.pixel_bank import first_ids
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
+from mechicl.runs.matching import origin
+from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.shipped import SHIPPED
 from mechicl.training.logs import save_curves
 from mechicl.training.pretrain import embed_all
 from mechicl.views.accuracy import accuracy_table
 
 IMAGES = "omniglot-images.safetensors"
-_FEW, _WHOLE_CLASSES = 8, 100
+_WHOLE_CLASSES = 100
 _EPISODES, _SEED = 2000, 0
 
 _CARD = """# {name}
@@ -60,6 +62,8 @@ _QUICK_DEPARTURES = """- Images are 28 × 28 with ink as 1, where the paper's ar
 _DEPARTURES = {
     "image_size": "Images are {image_size} × {image_size}, where the paper's are 105 × 105.",
     "learning_rate": "The rate peaks at {learning_rate:g}, not at 0.0003.",
+    "heldout_characters": "{heldout_characters} characters are held out, not 10, so it has the other checkpoints' "
+    "classes and ranks.",
     "layers": "It has {layers} layers, not 12.",
     "p_repeat": "In a share of {p_repeat:g} of the bursty episodes, the query is an exact repeat of its matches.",
     "encoder_steps": "Before the joint training, the ResNet is pre-trained for {encoder_steps:,} steps by a "
@@ -71,10 +75,17 @@ _DEPARTURES = {
 _RECORDING = ("eval_every", "eval_episodes", "snapshots", "seed")
 
 
+def few(config: Config) -> int:
+    """Images kept of most classes. A table of a model's own must fit into 22 MB with its weights."""
+    return MIN_IMAGES if config.joint else 8
+
+
 def trimmed(images: StoredImages, config: Config) -> StoredImages:
     """Enough images a class for every kind of episode, in a table small enough to ship."""
     classes = torch.arange(len(images.counts))
-    counts = torch.where(classes >= config.classes - _WHOLE_CLASSES, images.counts, images.counts.clamp(max=_FEW))
+    counts = torch.where(
+        classes >= config.classes - _WHOLE_CLASSES, images.counts, images.counts.clamp(max=few(config))
+    )
     if images.embeddings is None:
         return replace(images, counts=counts)
     owner = classes.repeat_interleave(images.counts)
@@ -119,7 +130,7 @@ def card(name: str, config: Config) -> str:
         departures=departures(config),
         table_kind="embedding" if config.joint else "shared",
         whole=_WHOLE_CLASSES,
-        few=_FEW,
+        few=few(config),
         **asdict(config),
     )
 
@@ -134,14 +145,15 @@ def ship(run: RunFolder, name: str, step: int | None) -> None:
     encoder = load(run.path, step=step).encoder
     shipped.path.mkdir(exist_ok=True)
     shipped.write_config(config, "images.safetensors" if config.joint else f"../{IMAGES}")
-    shipped.model_file.write_bytes((run.model_file if step is None else run.snapshot_file(step)).read_bytes())
     shipped.write_metrics(rows := [row for row in run.read_metrics() if row["step"] <= config.steps])
     if config.joint:
-        images = trimmed(StoredImages.load(run.images_file), config)
+        images = trimmed(run.read_images(), config)
         bank = images.bank(config)
         assert bank is not None
         replace(images, embeddings=embed_all(encoder, bank, config), characters=None).save(shipped.images_file)
         save_curves(rows, shipped.plot_file)
+    weights = read_tensors(run.model_file if step is None else run.snapshot_file(step))[0]
+    write_tensors(shipped.model_file, weights, {"step": config.steps} | origin(config, shipped.read_images()))
     (shipped.path / "README.md").write_text(card(name, config), encoding="utf-8")
 
 

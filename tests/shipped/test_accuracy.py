@@ -10,6 +10,7 @@ from mechicl.episodes.kinds import KINDS
 from mechicl.shipped import SHIPPED
 
 NAMES = {"omniglot-zipf": (12, 1.0), "omniglot-zipf-2l": (2, 1.0), "omniglot-uniform": (12, 0.0)}
+NAMES["omniglot-paper-28"] = (2, 1.0)
 
 
 def measured(model, kind, ranks):
@@ -37,6 +38,14 @@ def test_the_zipf_models_have_both_abilities_and_the_failure(name):
         assert row.two_choice.value - row.full.value > 0.18
 
 
+def test_the_paper_s_model_has_both_abilities_and_the_failure():
+    model = mechicl.load("omniglot-paper-28")
+    config, middle = model.config, measured(model, "icl", (800, 1200))
+    assert (config.joint, config.init, config.copy_output, config.schedule) == (True, "paper", False, "inverse-sqrt")
+    assert middle.two_choice.value >= 0.75 and measured(model, "iwl", (1, 10)).full.value >= 0.8
+    assert middle.two_choice.value - middle.full.value > 0.1
+
+
 def test_the_control_has_icl_alone_and_no_failure():
     model = mechicl.load("omniglot-uniform")
     assert measured(model, "icl", (800, 1200)).two_choice.value >= 0.95
@@ -54,9 +63,10 @@ def test_a_card_gives_the_figures_that_its_checkpoint_gives():
 
 
 @pytest.mark.slow
-def test_the_table_is_the_shipped_encoder_s_view_of_real_omniglot(omniglot):
+@pytest.mark.parametrize("name", ["omniglot-zipf-2l", "omniglot-paper-28"])
+def test_the_table_is_the_shipped_encoder_s_view_of_real_omniglot(omniglot, name):
     """It also pins the order of the classes, which the table depends on."""
-    model = mechicl.load("omniglot-zipf-2l", data=omniglot)
+    model = mechicl.load(name, data=omniglot)
     for kind in ("icl", "non_bursty"):
         images = mechicl.sample_episodes(model, kind, 20).tokens
         assert_close(
@@ -72,4 +82,4 @@ def test_the_table_is_the_shipped_encoder_s_view_of_real_omniglot(omniglot):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OMNIGLOT_HASHES)
 def test_the_pinned_hashes_are_real_omniglot_s(omniglot, name):
-    assert read_characters(omniglot / name, 1, 1, "dark").fingerprint == OMNIGLOT_HASHES[name]
+    assert read_characters(omniglot / name, 1, 1, "dark", 2).fingerprint == OMNIGLOT_HASHES[name]

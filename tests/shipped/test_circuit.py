@@ -20,6 +20,7 @@ PINNED = {
     "omniglot-zipf": {"previous": ("L0H6", 0.65), "induction": ("L1H6", 0.68), "edges": "12l", "kept": 0.91},
     "omniglot-zipf-2l": {"previous": ("L0H1", 0.51), "induction": ("L1H6", 0.57), "edges": "2l", "kept": 0.93},
     "omniglot-uniform": {"previous": ("L0H1", 0.48), "induction": ("L1H5", 0.68)},
+    "omniglot-paper-28": {"previous": ("L0H6", 0.97), "induction": ("L1H6", 0.58), "icl": 0.85, "iwl": 0.8},
 }
 
 
@@ -42,11 +43,11 @@ def check_their_scores(model, pinned):
 def check_ablation(model, pinned):
     heads, icl = mechicl.head_roles(model, episodes(model, 10))["induction"], episodes(model, 11)
     ablated = probes.ablate(model, icl.tokens, icl.answers, heads, metric="two_choice")
-    assert ablated.baselines["intact"] > 0.92
+    assert ablated.baselines["intact"] > pinned.get("icl", 0.92)
     assert ablated.values.item() == pytest.approx(0.5, abs=0.09)
     if model.config.alpha:
         iwl = mechicl.sample_episodes(model, "iwl", 256, seed=11, class_ranks=(1, 10))
-        assert probes.ablate(model, iwl.tokens, iwl.answers, heads, metric="accuracy").values > 0.95
+        assert probes.ablate(model, iwl.tokens, iwl.answers, heads, metric="accuracy").values > pinned.get("iwl", 0.95)
 
 
 def check_faithfulness(model, pinned):
