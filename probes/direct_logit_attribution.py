@@ -5,7 +5,7 @@ from einops import einsum
 from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.checks import Model, check_choice, check_precision, checked_answers, holds
+from probes.checks import Model, ProbeError, check_choice, check_precision, checked_answers, holds
 from probes.model_facts import has_mlps, neurons_per_layer, norm_of, refusal, weight_and_bias
 from probes.modes import probe
 from probes.moments import Mean
@@ -18,6 +18,7 @@ from probes.weights import Norm
 
 _SITES = {"head": ("z", "mlp_out"), "neuron": ("z", "neuron"), "position": ("pattern", "v", "mlp_out")}
 _NEED = "Direct logit attribution needs logits that are a sum of the components' outputs"
+_ALL = slice(None)
 _Parts = tuple[list[str], Float[Tensor, "component *position n"], Float[Tensor, " n"]]
 
 
@@ -77,6 +78,7 @@ def logit_parts(
     by: str = "head",
     *,
     attention_mask: Mask = None,
+    mean_of: slice = _ALL,
 ) -> _Parts:
     """`attribute_logits` for each episode of one batch, as plain tensors.
 
@@ -88,6 +90,7 @@ def logit_parts(
         by: ``head`` keeps each MLP whole, and ``neuron`` splits it. ``position`` splits each head by the position that
             it reads, and puts the other components at the last.
         attention_mask: 1 for a real token and 0 for padding, on either side.
+        mean_of: The outputs from whose mean a single logit is measured. By default, all.
 
     Returns:
         The components' names; their parts, ``[component, episode]`` or ``[component, position, episode]``; and the
@@ -100,13 +103,17 @@ def logit_parts(
     """
     prompts = Prompts(model, tokens, attention_mask)
     answers = checked_answers(model, answers, len(prompts), pair=False)
-    found = [_parts(prompts, batch, answers[batch.rows], by) for batch in prompts.batches(len(prompts))]
+    if not isinstance(mean_of, slice) or not range(model.W_U.shape[1])[mean_of]:
+        raise ProbeError(f"mean_of={mean_of!r} picks no outputs: give a slice of them, such as slice(0, 100).")
+    found = [_parts(prompts, batch, answers[batch.rows], by, mean_of) for batch in prompts.batches(len(prompts))]
     names, parts, real = zip(*found, strict=True)
     order = prompts.order.argsort()
     return names[0], torch.cat(parts, dim=-1)[..., order], torch.cat(real, dim=-1)[..., order]
 
 
-def _parts(prompts: Prompts, batch: Batch, answers: Integer[Tensor, "n answer"], by: str) -> _Parts:
+def _parts(
+    prompts: Prompts, batch: Batch, answers: Integer[Tensor, "n answer"], by: str, mean_of: slice = _ALL
+) -> _Parts:
     if by == "neuron":
         neurons_per_layer(prompts.model)
     model, tokens = prompts.model, batch.of(prompts.tokens)
@@ -125,7 +132,7 @@ def _parts(prompts: Prompts, batch: Batch, answers: Integer[Tensor, "n answer"],
     W_U, b_U = weight_and_bias(model, "U")
     if len(W_U) != last.shape[1]:
         raise refusal(model, _NEED)
-    columns, from_norm = norm_of(model, model, "ln_final").fold(signed(W_U.T[answers], W_U.mean(dim=1)).T)
+    columns, from_norm = norm_of(model, model, "ln_final").fold(signed(W_U.T[answers], W_U[:, mean_of].mean(dim=1)).T)
     direction = columns.T / norm.scale(last)
     names: list[str] = []
     values: list[Tensor] = []
@@ -158,8 +165,8 @@ def _parts(prompts: Prompts, batch: Batch, answers: Integer[Tensor, "n answer"],
     if "neuron" in sites:
         add(["MLP biases"], (direction @ mlp_bias)[None])
     add(["final norm bias"], from_norm[None])
-    add(["output bias"], signed(b_U[answers], b_U.mean())[None])
-    parts, real = torch.cat(values), signed(logits.gather(1, answers), logits.mean(dim=1))
+    add(["output bias"], signed(b_U[answers], b_U[mean_of].mean())[None])
+    parts, real = torch.cat(values), signed(logits.gather(1, answers), logits[:, mean_of].mean(dim=1))
     if not holds((parts.flatten(0, -2).sum(dim=0) - real).abs() <= 1e-4 * logits.abs().amax().clamp(min=1)):
         raise refusal(model, _NEED)
     return names, batch.widen(parts, 1) if by == "position" else parts, real

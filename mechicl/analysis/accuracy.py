@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mechicl.analysis.intervals import Bootstrap, Estimate
-from mechicl.data.layout import UNTRAINED, LabelRanks
+from mechicl.data.layout import UNTRAINED, LabelRanks, Layout
 from mechicl.episodes.batch import Episodes
 from mechicl.episodes.evaluations import COMMONEST_PAIR, Evaluation, evaluations, icl_by_band
 from mechicl.model.episode_model import EpisodeModel
@@ -54,16 +54,20 @@ def measure_accuracy(model: EpisodeModel, episodes: int = 2000, seed: int = 0) -
         ['icl', 'icl_trained', 'iwl']
     """
     require_own_model(model)
-    named = evaluations(layout := model.sampler.layout)
-    plan = [*icl_by_band(layout).values(), named["icl_01"], named["icl_trained"], Evaluation("icl_trained")]
-    plan += [named["iwl_common"], named["iwl_rare"]] if layout.trained > 10 else [named["iwl_common"]]
-    plan += [COMMONEST_PAIR, Evaluation("icl", UNTRAINED)]
-    rows = []
+    layout, rows = model.sampler.layout, []
+    plan = [*icl_by_band(layout).values(), *beyond_the_bands(layout), Evaluation("icl", UNTRAINED)]
     with progress("Evaluating", len(plan)) as advance:
         for evaluation in plan:
             rows.append(accuracy(model, evaluation, episodes, seed))
             advance(1)
     return rows
+
+
+def beyond_the_bands(layout: Layout) -> list[Evaluation]:
+    """The paper's pairs of labels, ICL on trained classes, and IWL."""
+    named = evaluations(layout)
+    recall = [named["iwl_common"], named["iwl_rare"]] if layout.trained > 10 else [named["iwl_common"]]
+    return [named["icl_01"], named["icl_trained"], Evaluation("icl_trained"), *recall, COMMONEST_PAIR]
 
 
 def episodes_of(model: EpisodeModel, evaluation: Evaluation, n: int, seed: int) -> Episodes:

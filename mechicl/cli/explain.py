@@ -32,7 +32,7 @@ def _explain(model: "HookedModel", args: argparse.Namespace) -> None:
     from mechicl.selection.explain.findings import explain_failure
     from mechicl.selection.explain.verdict import causes, counts, sole_cause, verdict
     from mechicl.selection.plots import plot_explanation, plot_mechanism
-    from mechicl.selection.tables import explanation_tables, methods
+    from mechicl.selection.tables import accuracy_by_band, evidence_tables, methods
     from mechicl.text import print_table, print_text
     from probes import save_figure
 
@@ -59,7 +59,7 @@ def _explain(model: "HookedModel", args: argparse.Namespace) -> None:
         "resample characters and label pairs."
     )
     print()
-    for table in explanation_tables(explanation)[: None if failing else 1]:
+    for table in (accuracy_by_band(explanation), *(evidence_tables(explanation) if failing else ())):
         print_text(table.caption)
         print_table(table.columns, table.rows)
     for line in methods(explanation):

@@ -20,11 +20,8 @@ _SECONDS_TO_WAIT = 120
 
 
 def fetch_omniglot() -> Path:
-    """The folder that holds both zips, downloading those that it lacks.
-
-    ``MECHICL_CACHE`` moves the cache, and ``MECHICL_OMNIGLOT_URL`` names a mirror.
-    """
-    folder = Path(os.environ.get("MECHICL_CACHE") or _user_cache()) / "omniglot"
+    """The folder that holds both zips, downloading those that it lacks. ``MECHICL_OMNIGLOT_URL`` names a mirror."""
+    folder = _folder()
     base = os.environ.get("MECHICL_OMNIGLOT_URL", OMNIGLOT_URL).rstrip("/")
     for name, expected in OMNIGLOT_HASHES.items():
         if (folder / name).exists():
@@ -40,6 +37,16 @@ def fetch_omniglot() -> Path:
                 "try again, or use --data PATH for zips that you have, or --data glyphs."
             ) from error
     return folder
+
+
+def has_omniglot() -> bool:
+    """Whether `fetch_omniglot` has nothing to download."""
+    return all((_folder() / name).exists() for name in OMNIGLOT_HASHES)
+
+
+def _folder() -> Path:
+    """``MECHICL_CACHE`` moves the cache."""
+    return Path(os.environ.get("MECHICL_CACHE") or _user_cache()) / "omniglot"
 
 
 def _user_cache() -> str:

@@ -18,8 +18,13 @@ def draw_glyphs(size: int, count: int) -> Characters:
     """The first ``count`` of an endless, fixed sequence of characters, with 20 drawings each."""
     pixels = torch.empty(count, _DRAWINGS, size, size, dtype=torch.uint8)
     for index in range(count):
-        pixels[index] = (255 * (1 - _ink(_control_points(index), size))).round()
+        pixels[index] = (255 * drawings_of(index, size)).round()
     return Characters(pixels.flatten(0, 1), torch.full((count,), _DRAWINGS), "glyphs-1")
+
+
+def drawings_of(index: int, size: int) -> Float[Tensor, "drawing size size"]:
+    """Of one character, with 1 for white."""
+    return 1 - _ink(_control_points(index), size)
 
 
 def _control_points(index: int) -> Float[Tensor, "drawing stroke 4 2"]:

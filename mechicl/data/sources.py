@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mechicl.config import MIN_IMAGES, Config, flag_of
 from mechicl.data.characters import DATA_FORMAT, Characters
-from mechicl.data.download import fetch_omniglot
+from mechicl.data.download import fetch_omniglot, has_omniglot
 from mechicl.data.files import check_pixels, read_characters
 from mechicl.data.glyphs import draw_glyphs
 from mechicl.data.layout import TRANSFORMS
@@ -18,6 +18,13 @@ ADAPTABLE = ("classes", "heldout_characters")
 def glyph_count(config: Config) -> int:
     """No more are drawn than the run can use."""
     return min(config.glyphs, config.classes + config.heldout_characters)
+
+
+def is_at_hand(data: str) -> bool:
+    """Whether `load_characters` would find it without a download."""
+    if data == "omniglot":
+        return has_omniglot()
+    return data == "glyphs" or (bool(data) and Path(data).expanduser().exists())
 
 
 def load_characters(config: Config, data_format: int = DATA_FORMAT) -> Characters:

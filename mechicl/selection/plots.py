@@ -17,42 +17,30 @@ from mechicl.selection.keys import Factor, Method, Role, Sum, label_of
 from mechicl.selection.repair.comparison import Repairs
 from mechicl.selection.repair.rewrite import IWL_BUDGET
 
+TWO_CHOICE, FULL_OUTPUT = "C0", "C1"
+"""The colours of the two scorings, in every figure."""
 _REPAIR_STYLES = {
     Method.NONE: "ko",
-    Method.REWRITE: "C3o-",
-    Method.REROUTE: "C0o-",
-    Method.AMPLIFY: "C1.-",
+    Method.REWRITE: "C9o-",
+    Method.REROUTE: "C5o-",
+    Method.AMPLIFY: "C8.-",
     Method.BONUS: "C4.-",
 }
 _REPAIR_STYLES |= {Method.SPARING_BONUS: "C6.-", Method.MASK: "C7s", Method.RETRAIN: "C2D"}
 
 
-def plot_explanation(explanation: Explanation, stacked: bool = False, diagram: bool = True) -> Figure:
+def plot_explanation(explanation: Explanation) -> Figure:
     """Where the margin is lost; and below, the failure by band, the logits that decide it, and what each test
     removes."""
-    findings = explanation.findings
-    failing = [finding for finding in findings if finding.effects]
-    panels, bands = 3 if failing else 2, [finding.band for finding in findings]
-    diagram = diagram and bool(failing) and bool(failing[0].shortfall)
-    size = (5.2, 3.8 * panels) if stacked else (4.4 * panels, 8.6 if diagram else 4.4)
-    figure = Figure(figsize=size, layout="constrained")
+    failing = [finding for finding in explanation.findings if finding.effects]
+    panels, diagram = 3 if failing else 2, bool(failing) and bool(failing[0].shortfall)
+    figure = Figure(figsize=(4.4 * panels, 8.6 if diagram else 4.4), layout="constrained")
     rows_of_figure = figure.add_gridspec(1 + diagram, 1)
     if diagram:
         draw_mechanism(figure.add_subfigure(rows_of_figure[0]), explanation)
-    lower = figure.add_subfigure(rows_of_figure[-1])
-    accuracy, logits, *rest = lower.subplots(*((panels, 1) if stacked else (1, panels)))
-    _lines(accuracy, bands, {"two-choice": [f.two_choice for f in findings], "full output": [f.full for f in findings]})
-    accuracy.set(title="In-context accuracy", ylim=(-0.03, 1.03))
-    _lines(
-        logits,
-        bands,
-        {
-            label_of(name): [f.factors[name] for f in findings]
-            for name in (Sum.COPY, Factor.QUERY_MLPS, Factor.BEST_RIVAL)
-        },
-    )
-    logits.set(title="The right label's logit, and its rival's", ylabel="logit")
-    logits.legend(frameon=False, loc="center", bbox_to_anchor=(0.38, 0.42))
+    accuracy, logits, *rest = figure.add_subfigure(rows_of_figure[-1]).subplots(1, panels)
+    draw_accuracy(accuracy, explanation)
+    draw_logits(logits, explanation)
     for ax in rest:
         shares = [[round(f.effects[name].removed.value, 2) + 0.0 for f in failing] for name in failing[0].effects]
         rows, columns = list(failing[0].effects), [f.band for f in failing]
@@ -69,36 +57,65 @@ def plot_explanation(explanation: Explanation, stacked: bool = False, diagram: b
     return figure
 
 
-def _lines(ax: Axes, bands: list[str], series: dict[str, list[Estimate]]) -> None:
-    for name, points in series.items():
-        ax.plot([point.value for point in points], "o-", markersize=4, label=name)
-        low, high = [point.low for point in points], [point.high for point in points]
-        ax.fill_between(range(len(points)), low, high, color=ax.lines[-1].get_color(), alpha=0.2, linewidth=0)
-    ax.set_xticks(range(len(bands)), bands, rotation=30, ha="right")
-    ax.set_xlabel("label rank")
-    ax.legend(frameon=False)
+def draw_accuracy(ax: Axes, explanation: Explanation) -> None:
+    two_choice, full = ([getattr(each, key) for each in explanation.findings] for key in ("two_choice", "full"))
+    _points(ax, explanation, two_choice, "prefers it of two (two-choice)", TWO_CHOICE)
+    _points(ax, explanation, full, "answers with it (full output)", FULL_OUTPUT)
+    above, below = ([each.value for each in series] for series in (two_choice, full))
+    ax.fill_between(range(len(full)), above, below, color="0.88", linewidth=0, label="the gap: the selection failure")
+    ax.set(title="How often the right label wins", ylabel="share of episodes", ylim=(-0.03, 1.03))
+    _key_below(ax)
+
+
+def draw_logits(ax: Axes, explanation: Explanation) -> None:
+    findings = explanation.findings
+    _points(ax, explanation, [each.right_label[Sum.TOTAL] for each in findings], "right label", "C2")
+    _points(ax, explanation, [each.factors[Factor.BEST_RIVAL] for each in findings], "best label outside", "C3")
+    ax.set(title="The right label's logit, and its rival's", ylabel="mean logit")
+    _key_below(ax)
+
+
+def _points(ax: Axes, explanation: Explanation, points: list[Estimate], name: str, colour: str) -> None:
+    """One for each band, with its interval."""
+    places = range(len(points))
+    ax.plot([point.value for point in points], "o-", markersize=4, color=colour, label=name)
+    ax.vlines(places, [point.low for point in points], [point.high for point in points], color=colour, linewidth=1)
+    ax.set_xticks(places, [each.band for each in explanation.findings], rotation=35, ha="right", rotation_mode="anchor")
+    ax.set_xlabel("label rank (1 is the commonest)")
     seaborn.despine(ax=ax)
+
+
+def _key_below(ax: Axes) -> None:
+    ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.45, 0), borderaxespad=7)
 
 
 def plot_repairs(repairs: Repairs) -> Figure:
     """ICL against IWL on the commonest classes, and against the recall that training's own episodes ask for."""
     figure = Figure(figsize=(10.5, 4.2), layout="constrained")
     common, drawn = figure.subplots(1, 2, sharey=True)
-    least, aim = repairs.unrepaired.iwl.value - IWL_BUDGET, f"half the gap, for\n{IWL_BUDGET} of IWL"
-    common.fill_between([least, 1.02], repairs.target, 1, color="C2", alpha=0.15, linewidth=0, label=aim)
-    for ax, key in ((common, "iwl"), (drawn, "non_bursty")):
-        for name, style in _REPAIR_STYLES.items():
-            points = [point for point in repairs.points if point.repair == name][:: -1 if name == Method.REWRITE else 1]
-            points = [repairs.unrepaired, *points] if points and style.endswith("-") else points
-            if places := [(getattr(point, key).value, point.icl.value) for point in points if getattr(point, key)]:
-                ax.plot(*zip(*places, strict=True), style, label=name, zorder=3 if name == Method.NONE else 2)
-        if chosen := repairs.rewritten:
-            ax.plot(getattr(chosen, key).value, chosen.icl.value, "C3*", markersize=15, label="the chosen rewrite")
-    common.set(xlabel="IWL, ten commonest classes", ylabel="full-output ICL, mean over bands", xlim=(-0.02, 1.02))
+    draw_repairs(common, repairs)
+    _draw_points(drawn, repairs, "non_bursty")
     drawn.set(xlabel="accuracy on non-bursty training episodes")
     figure.legend(*common.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    seaborn.despine(figure)
     return figure
+
+
+def draw_repairs(ax: Axes, repairs: Repairs) -> None:
+    least, aim = repairs.unrepaired.iwl.value - IWL_BUDGET, f"half the gap, for\n{IWL_BUDGET} of IWL"
+    ax.fill_between([least, 1.02], repairs.target, 1, color="0.88", linewidth=0, label=aim)
+    _draw_points(ax, repairs, "iwl")
+    ax.set(xlabel="IWL, ten commonest classes", ylabel="full-output ICL, mean over bands", xlim=(-0.02, 1.02))
+
+
+def _draw_points(ax: Axes, repairs: Repairs, key: str) -> None:
+    for name, style in _REPAIR_STYLES.items():
+        points = [point for point in repairs.points if point.repair == name][:: -1 if name == Method.REWRITE else 1]
+        points = [repairs.unrepaired, *points] if points and style.endswith("-") else points
+        if places := [(getattr(point, key).value, point.icl.value) for point in points if getattr(point, key)]:
+            ax.plot(*zip(*places, strict=True), style, label=name, zorder=3 if name == Method.NONE else 2)
+    if chosen := repairs.rewritten:
+        ax.plot(getattr(chosen, key).value, chosen.icl.value, "C9*", markersize=15, label="the chosen rewrite")
+    seaborn.despine(ax=ax)
 
 
 _STAGES = {
@@ -149,18 +166,24 @@ def draw_mechanism(figure: FigureBase, explanation: Explanation) -> None:
 def plot_forecast(check: ForecastCheck) -> Figure:
     figure = Figure(figsize=(10, 3.9), layout="constrained")
     by_rank, against = figure.subplots(1, 2, width_ratios=(1.6, 1))
-    by_rank.vlines(check.ranks, check.forecast, check.measured, color="0.75", linewidth=1)
-    by_rank.plot(check.ranks, check.measured, "ko", markersize=4, label="measured")
-    by_rank.plot(check.ranks, check.forecast, "C0x", markersize=5, label="forecast from the weights")
-    by_rank.plot(check.ranks, check.by_rank, "C1-", label="curve fitted to rank")
-    by_rank.set(xscale="log", xlabel="label rank", ylabel="full-output ICL of one label", ylim=(-0.05, 1.05))
+    draw_forecast(by_rank, check)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     against.plot([0, 1], [0, 1], color="0.75", linewidth=1)
-    against.plot(check.forecast, check.measured, "C0o", markersize=4)
+    against.plot(check.forecast, check.measured, "ko", markersize=4)
     title = f"Rank correlation {check.forecast_spearman}" if check.forecast_spearman else "No labels differ"
     against.set(xlabel="forecast", ylabel="measured", title=title, xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
     seaborn.despine(figure)
     return figure
+
+
+def draw_forecast(ax: Axes, check: ForecastCheck) -> None:
+    ax.vlines(check.ranks, check.forecast, check.measured, color="0.75", linewidth=1)
+    ax.plot(check.ranks, check.measured, "o", color=FULL_OUTPUT, markersize=4, label="measured")
+    ax.plot(check.ranks, check.forecast, "kx", markersize=5, label="forecast from the weights")
+    ax.plot(check.ranks, check.by_rank, color="0.5", label="curve fitted to rank")
+    ax.set(xscale="log", xlabel="label rank", ylabel="full-output ICL of one label", ylim=(-0.05, 1.05))
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    seaborn.despine(ax=ax)
 
 
 _CURVES: dict[str, str] = {"full": "full-output ICL", Sum.COPY: "copied logit", Factor.BEST_RIVAL: "best rival's logit"}

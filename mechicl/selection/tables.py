@@ -6,6 +6,7 @@ from mechicl.selection.explain.findings import Explanation, Finding, Winners
 from mechicl.selection.explain.interventions import HYPOTHESES
 from mechicl.selection.explain.verdict import counts
 from mechicl.selection.forecast.check import ForecastCheck
+from mechicl.selection.forecast.fidelity import caveat
 from mechicl.selection.keys import Cause, Component, Factor, Method, Role, Source, Sum, label_of
 from mechicl.selection.repair.comparison import Point, Repairs
 from mechicl.selection.repair.rewrite import IWL_BUDGET
@@ -34,7 +35,8 @@ def right_logit_by_band(explanation: Explanation) -> Table:
         return [f"{part:z.1f}" for part in (*found, finding.own_class[Component.MLPS])]
 
     return Table(
-        "Direct logit attribution of the right label. The last column shows the label with images of its own class.",
+        "Direct logit attribution of the right label, measured from the mean logit of the trained labels. The last "
+        "column shows the label with images of its own class.",
         ["label ranks", "logit", "from induction heads", "from MLPs", "from MLPs, own class"],
         [[each.band, *parts(each)] for each in explanation.findings],
     )
@@ -45,7 +47,8 @@ def factors_by_band(explanation: Explanation) -> Table:
     return Table(
         "The mean of each factor. The copy is attention × (embedding norm × OV gain × V-composition × alignment + "
         "earlier heads + earlier MLPs) ÷ label's LN scale × output norm ÷ final LN scale. The margin adds the next "
-        "three terms to it, and takes away the best rival's logit. Both hold exactly in each episode."
+        "three terms to it, and takes away the best rival's logit. Both hold exactly in each episode. The copy is what "
+        "any head reads at the right label, so it differs from all that the induction heads write."
         + (f" The labels' copy vectors fill {dimensions} dimensions." if dimensions else ""),
         ["factor", *(each.band for each in findings)],
         [[label_of(key), *(f"{each.factors[key].value:z.2f}" for each in findings)] for key in findings[0].factors],
@@ -131,8 +134,8 @@ def effects_by_band(explanation: Explanation) -> Table:
     )
 
 
-def explanation_tables(explanation: Explanation) -> list[Table]:
-    by_band = accuracy_by_band, right_logit_by_band, factors_by_band, shortfall_by_band
+def evidence_tables(explanation: Explanation) -> list[Table]:
+    by_band = right_logit_by_band, factors_by_band, shortfall_by_band
     of_winners = winners_likeness, winners_margin, winners_sources, winners_neurons
     return [table for make in (*by_band, *of_winners, effects_by_band) if (table := make(explanation)).rows]
 
@@ -148,6 +151,7 @@ def forecast_summary(check: ForecastCheck) -> str:
         f"forecast is off by {check.forecast_error:.2f} on average. The baseline, a curve fitted to rank, is off by "
         f"{check.baseline_error:.2f}."
     )
+    said = f"{caveat(check.missed_gain)} {said}" if check.missed_gain else said
     if check.forecast_spearman is None or check.baseline_spearman is None:
         return f"{said} The labels are too alike for a rank correlation."
     return f"{said} Their rank correlations are {check.forecast_spearman} and {check.baseline_spearman}."

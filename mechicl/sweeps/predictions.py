@@ -1,7 +1,7 @@
 """What our account of the selection failure predicts for each condition of a study, committed before its first run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Settings = Mapping[str, Any]
@@ -41,6 +41,18 @@ LESSONS = (
         {"alpha": 1.0, "p_bursty": 0.9, "p_relabel": 0.0, "freeze": _CIRCUIT},
         *("commonest", 0.0, 0.45, "thousands more copy episodes, which memory answers"),
     ),
+)
+
+# The same conditions from omniglot-paper-12l, which scored 0.33 and 0.40 on those labels when these were written.
+_DEEP_CIRCUIT = ",".join(["ln_final", *(f"L{layer}" for layer in range(12))])
+LESSONS_12L = tuple(
+    replace(
+        each,
+        condition={key: _DEEP_CIRCUIT if value == _CIRCUIT else value for key, value in each.condition.items()},
+        least=least,
+        most=most,
+    )
+    for each, (least, most) in zip(LESSONS, [(0.65, 1), (0, 0.55), (0, 0.65), (0.6, 1), (0, 0.45)], strict=True)
 )
 
 
@@ -112,7 +124,8 @@ CURE_PAPER = (
     Prediction(_LARGE, "commonest", 0.6, 1.0, "the same, though this encoder learns to serve memory"),
 )
 
-PREDICTIONS = {"lessons": LESSONS, "cure": CURE, "cure-long": CURE_LONG, "cure-paper": CURE_PAPER}
+LESSON_STUDIES = {"lessons": LESSONS, "lessons-12l": LESSONS_12L}
+PREDICTIONS = LESSON_STUDIES | {"cure": CURE, "cure-long": CURE_LONG, "cure-paper": CURE_PAPER}
 CURE_STUDIES = ("cure", "cure-long", "cure-paper")
 NAMED_CONDITIONS = CURE_ARMS | _PAPER_ARMS
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mechicl.config import PRESETS, Config
-from mechicl.sweeps.predictions import CURE, CURE_LONG, CURE_PAPER, LESSONS, Settings, conditions
+from mechicl.sweeps.predictions import CURE, CURE_LONG, CURE_PAPER, LESSONS, LESSONS_12L, Settings, conditions
 
 _SEARCH_RATES, _SEARCH_WARMUPS = (1e-5, 0.1), (1, 10_000)
 # The recipe of omniglot-paper-28.
@@ -51,6 +51,8 @@ def studies(preset: str) -> dict[str, Study]:
     small = {"layers": 2, "pairs": 2, "alpha": 0.0, "exemplars": 1, **brief_encoder}
     searches = {"quick": {2: 15, 12: 3}, "smoke": {2: 2}}.get(preset, {2: 15, 12: 15})
     borrowing = {} if smoke else {"data": "omniglot", "encoder": "omniglot-zipf", "layers": 2}
+    more_steps: Settings = {"joint": False, "steps": 2000, "eval_every": 500, "snapshots": 0, "learning_rate": 0.00125}
+    more_steps = {**more_steps, "warmup_steps": 100, "schedule": "linear-tail", "eval_episodes": 256}
     return {
         "burstiness": Study("figure 2: the share of bursty episodes", grid(p_bursty=(0.0, 0.5, 0.9, 1.0)), even),
         "classes": Study("figure 3: the number of classes", grid(classes=(few, some, many)), even),
@@ -118,10 +120,13 @@ def studies(preset: str) -> dict[str, Study]:
         "lessons": Study(
             "the selection failure: whether each label must learn its own copy, and from which episodes",
             conditions(LESSONS),
-            {}
-            if smoke
-            else {"init_from": "omniglot-paper-28", "joint": False, "steps": 2000, "eval_every": 500, "snapshots": 0}
-            | {"learning_rate": 0.00125, "warmup_steps": 100, "schedule": "linear-tail", "eval_episodes": 256},
+            {} if smoke else {"init_from": "omniglot-paper-28"} | more_steps,
+            later=True,
+        ),
+        "lessons-12l": Study(
+            "the same question of the paper's 12 layers",
+            conditions(LESSONS_12L),
+            {"layers": 12} if smoke else {"init_from": "omniglot-paper-12l"} | more_steps,
             later=True,
         ),
         "cure": Study(

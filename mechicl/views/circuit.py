@@ -28,9 +28,15 @@ def plot_circuit(study: CircuitStudy, merge: bool = True) -> Figure:
     return figure
 
 
+def plot_diagram(study: CircuitStudy) -> Figure:
+    """The diagram alone, as large as it needs to be."""
+    assert study.circuit is not None
+    return study.circuit.plot(roles=_roles(study, merge=True), merge=True, most_arrows=_MOST_ARROWS[True])
+
+
 def _roles(study: CircuitStudy, merge: bool) -> dict[str, list[str]]:
-    """Merged boxes hold one layer's heads, so that every arrow still points up."""
-    roles = defaultdict(list)
+    """Merged boxes hold one layer's heads, so that every arrow still points up. Listing every role fixes its colour."""
+    roles = defaultdict(list, {f"{role} heads" if merge else role: list[str]() for role in (*_ROLES, "other")})
     for head in (node for node in study.nodes if not node.endswith("MLP")):
         role = next((role for role in _ROLES if role in study.roles.get(head, [])), "other")
         if merge:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pandas as pd
 
 from mechicl.sweeps.dynamics import ICL_APPEARS, ICL_FADES, sooner, with_dynamics
-from mechicl.sweeps.predictions import CURE_STUDIES
+from mechicl.sweeps.predictions import CURE_STUDIES, LESSON_STUDIES
 from mechicl.sweeps.published import CLAMP_LOSS, CLAMP_SEQUENCES
 from mechicl.sweeps.tables import Tables
 from mechicl.text import Table
@@ -54,7 +54,7 @@ def fading_table(study: Tables) -> Table:
 SUMMARIES: dict[str, Sequence[Callable[[Tables], Table]]] = {
     "clamps": [onset_table],
     "transience": [fading_table],
-    "lessons": [prediction_table],
+    **dict.fromkeys(LESSON_STUDIES, (prediction_table,)),
     **dict.fromkeys(CURE_STUDIES, (*CURE_TABLES, prediction_table)),
 }
 """The further tables that some studies have."""

@@ -102,4 +102,4 @@ class Circuit:
         strengths = self.scores.values[self.mask].abs().nan_to_num(0).tolist()
         edges = dict(zip(self.graph.edges(self.mask), strengths, strict=True))
         stable = None if self.stable is None else set(self.graph.edges(self.stable))
-        return Diagram(self.graph, edges, role_of, merge, most_arrows, stable)
+        return Diagram(self.graph, edges, role_of, [*map(str, roles or {})], merge, most_arrows, stable)

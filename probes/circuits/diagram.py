@@ -21,6 +21,8 @@ from probes.plots import literal
 _INPUTS = {"q": "#2a9d5c", "k": "#1f6fb5", "v": "#c8412f", "": "#777777"}
 _STYLES: tuple[Any, ...] = ("-", (0, (5, 1.5)), (0, (0.5, 1)), (0, (4, 1.5, 1, 1.5)))
 """One for each group of positions. Where a graph has more groups, an arrow stands for all of them."""
+_FILLS = 0, 3, 4, 5, 6, 2, 7, 1, 9, 10, 11
+"""By the order of the roles, with or without members. Roles that differ only after a comma share one."""
 _PALE = 0.25
 _FONT, _LINE, _LETTER = 9, 12, 5.7
 """In points, which are the layout's unit."""
@@ -44,13 +46,17 @@ class Diagram:
         graph: Graph,
         edges: dict[Edge, float],
         roles: dict[str, str],
+        role_names: list[str],
         merge: bool,
         most: int,
         stable: set[Edge] | None,
     ) -> None:
         self._roles, self._merge, self._stable, self._marked = roles, merge, set[_Arrow](), stable is not None
-        groups = [group for group in graph.axes["position"] if any(edge.position == group for edge in edges)]
-        self._groups = groups if len(graph.axes["position"]) > 1 and len(groups) <= len(_STYLES) else []
+        self._role_names = role_names
+        # A group keeps its style in all diagrams of a graph, if there are enough styles for that.
+        every = list(graph.axes["position"])
+        groups = [each for each in every if len(every) <= len(_STYLES) or any(edge.position == each for edge in edges)]
+        self._groups = groups if len(every) > 1 and len(groups) <= len(_STYLES) else []
         strengths, self._members = defaultdict[_Arrow, float](float), defaultdict[_Box, list[str]](list)
         for edge, strength in edges.items():
             reader, _, into = edge.destination.partition(".")
@@ -100,9 +106,10 @@ class Diagram:
     def draw(self, ax: Axes) -> None:
         room = np.array(ax.get_window_extent().size) * INCH / ax.figure.dpi
         scale = min(1.2, *(room / self._size))
-        names = list(dict.fromkeys(self._roles.values()))
+        kinds = list(dict.fromkeys(role.partition(",")[0] for role in self._role_names))
         colours = {
-            role: colormaps["Set3"]((0, 3, 4, 5, 6, 2, 7, 1, 9, 10, 11)[at % 11]) for at, role in enumerate(names)
+            role: colormaps["Set3"](_FILLS[kinds.index(role.partition(",")[0]) % len(_FILLS)])
+            for role in self._role_names
         }
         widest = max(self._arrows.values(), default=0) or 1
         for (arrow, strength), points in reversed(list(zip(self._arrows.items(), self._layout.curves, strict=True))):
@@ -146,7 +153,11 @@ class Diagram:
                 for at in _INPUTS
                 if at in inputs
             ),
-            *((Line2D([], [], color="k", linestyle=_STYLES[at]), f"at {name}") for at, name in enumerate(self._groups)),
+            *(
+                (Line2D([], [], color="k", linestyle=_STYLES[at]), f"at {name}")
+                for at, name in enumerate(self._groups)
+                if any(arrow.group == at for arrow in self._arrows)
+            ),
             *((Patch(facecolor=colours[role], edgecolor="0.35"), role) for role in colours if role in roles),
         ]
         if self._marked:

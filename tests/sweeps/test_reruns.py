@@ -19,7 +19,7 @@ from mechicl.training.trainer import Trainer
 
 RESULTS = Path(__file__).parents[2] / "docs" / "results"
 TABLES, STUDIES, CPU = Tables.read(RESULTS), studies("quick"), torch.device("cpu")
-FOLDERS = {"lessons": "lessons"} | dict.fromkeys(CURE_STUDIES, "cure")
+FOLDERS = {"lessons": "lessons", "lessons-12l": "lessons-12l"} | dict.fromkeys(CURE_STUDIES, "cure")
 
 
 def trained(config, images, steps):

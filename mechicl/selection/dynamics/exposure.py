@@ -13,7 +13,8 @@ from torch import Tensor
 from mechicl.analysis.intervals import Estimate
 from mechicl.progress import progress
 from mechicl.runs.checkpoint import Checkpoint
-from mechicl.selection.forecast.copy_vectors import copy_vectors, mean_field
+from mechicl.selection.forecast.copy_vectors import mean_field
+from mechicl.selection.forecast.fidelity import copy_vectors
 from mechicl.selection.keys import Role
 from mechicl.selection.reference import Reference
 from mechicl.selection.unembedding import folded_unembedding

@@ -18,7 +18,7 @@ from mechicl.selection.explain.factors import copy, factors, margin, reference_f
 from mechicl.selection.explain.linearized_pass import LinearizedPass, head_shares
 from mechicl.selection.explain.rival_attribution import attribute_rival
 from mechicl.selection.explain.wrong_answers import direct_logits, likeness, with_own_images
-from mechicl.selection.forecast.copy_vectors import copy_vectors
+from mechicl.selection.forecast.fidelity import copy_vectors
 from mechicl.selection.keys import Source, Sum
 from mechicl.selection.reference import Reference
 from probes import exact

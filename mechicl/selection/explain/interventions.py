@@ -21,7 +21,7 @@ from mechicl.selection.bands import BATCH, Band
 from mechicl.selection.bonus import Logits
 from mechicl.selection.cached_pass import CachedPass
 from mechicl.selection.explain.wrong_answers import class_means
-from mechicl.selection.forecast.copy_vectors import copy_vectors
+from mechicl.selection.forecast.fidelity import copy_vectors
 from mechicl.selection.keys import Cause, Factor
 from mechicl.selection.positions import first_showings
 from mechicl.selection.reference import EPISODES, Edit, Reference, once

@@ -7,7 +7,8 @@ from mechicl.model.architecture import centred, fold_norm
 from mechicl.model.hooked import HookedModel
 from mechicl.seeds import stream
 from mechicl.selection.bands import Band
-from mechicl.selection.forecast.copy_vectors import copy_vectors, mean_field
+from mechicl.selection.forecast.copy_vectors import mean_field
+from mechicl.selection.forecast.fidelity import copy_vectors, warn_unless_it_holds
 from mechicl.selection.reference import Reference
 from mechicl.selection.unembedding import folded_unembedding
 from probes import exact
@@ -25,7 +26,7 @@ def shared_map(model: HookedModel, seed: int = 0) -> dict[str, float]:
     d_model² for a random matrix. For each band, ``alignment`` is the mean cosine of a label's copy vector with its
     output weights, and ``norm`` is the mean norm of those weights, as a multiple of the reference band's.
     """
-    reference = Reference(model, seed)
+    warn_unless_it_holds(reference := Reference(model, seed))
     layout, weights = reference.layout, folded_unembedding(model)[0]
     size = model.W_E[reference.untrained.labels.start :].std()
     embeddings = centred(

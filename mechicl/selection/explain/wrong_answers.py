@@ -27,8 +27,9 @@ def component_of(reference: Reference, component: str) -> Component:
 def direct_logits(
     reference: Reference, tokens: Int[Tensor, "n pos"], answers: Int[Tensor, "n answer"]
 ) -> dict[str, Float[Tensor, " n"]]:
-    """A logit, or the first answer's less the second's, split exactly among each `Component`, with the total."""
-    names, parts, total = logit_parts(reference.model, tokens, answers)
+    """A logit less the trained labels' mean, or the first answer's less the second's, split exactly among each
+    `Component`, with the total."""
+    names, parts, total = logit_parts(reference.model, tokens, answers, mean_of=slice(reference.layout.trained_labels))
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros_like(total))
     for name, part in zip(names, parts, strict=True):
         sums[component_of(reference, name)] += part

@@ -18,6 +18,7 @@ from torch import Tensor
 from mechicl.model.hooked import HookedModel
 from mechicl.selection.checks import require_no_edits
 from mechicl.selection.forecast.copy_vectors import MeanField, mean_field
+from mechicl.selection.forecast.fidelity import warn_unless_it_holds
 from mechicl.selection.reference import Reference
 from mechicl.selection.unembedding import folded_unembedding
 from probes import exact
@@ -37,7 +38,8 @@ def forecast_selection(model: HookedModel, seed: int = 0) -> Float[Tensor, " lab
 
     A label's embedding is carried through the weights to its copy vector, which is what the heads would write for it.
     The forecast is the share of a few hundred shared episodes in which that would lift the label above all others.
-    Nothing is fitted, and edits to the weights take effect. A hook that changes the logits is refused.
+    Nothing is fitted, and edits to the weights take effect. A hook that changes the logits is refused. It warns
+    where its approximation does not hold, as in ``omniglot-paper-12l``.
 
     Args:
         model: A model from `load` or `train_model`.
@@ -51,7 +53,9 @@ def forecast_selection(model: HookedModel, seed: int = 0) -> Float[Tensor, " lab
         >>> bool(forecast[11_800] > 0.5 > forecast[12_799])  # a label of middle rank, and the commonest
         True
     """
-    return forecast(Reference(model, seed))
+    found = forecast(reference := Reference(model, seed))
+    warn_unless_it_holds(reference)
+    return found
 
 
 def forecast(reference: Reference, labels: Int[Tensor, " label"] | None = None) -> Float[Tensor, " label"]:

@@ -16,6 +16,7 @@ from mechicl.progress import progress
 from mechicl.seeds import stream
 from mechicl.selection.bands import BATCH
 from mechicl.selection.forecast.accuracy import forecast
+from mechicl.selection.forecast.fidelity import missed_gain
 from mechicl.selection.reference import Reference
 from probes import exact
 
@@ -41,6 +42,8 @@ class ForecastCheck:
         advantage: The forecast's correlation less the baseline's.
         error: An older name of `forecast_error`.
         rank_error: An older name of `baseline_error`.
+        missed_gain: None where the forecast's approximation holds. Else how many times more a label moves the query's
+            stream than it expects.
 
     Examples:
         >>> mechicl.check_forecast(model, labels=8, episodes=16).ranks[::7]
@@ -57,6 +60,7 @@ class ForecastCheck:
     advantage: Estimate | None
     error: float
     rank_error: float
+    missed_gain: float | None = None
 
     @property
     def forecast_spearman(self) -> Estimate | None:
@@ -117,6 +121,7 @@ def compare_forecast(reference: Reference, count: int, episodes: int) -> Forecas
         *(episodes, ranks.tolist(), predicted.tolist(), measured.tolist(), by_rank.tolist()),
         *(_estimate(ours), _estimate(theirs), _estimate(ours - theirs)),
         *(float(np.abs(predicted - measured).mean()), float(np.abs(by_rank - measured).mean())),
+        missed_gain(reference),
     )
 
 

@@ -218,9 +218,3 @@ class MeanField:
 @once
 def mean_field(reference: Reference) -> MeanField:
     return MeanField(reference.model, reference.episodes[:_EPISODES])
-
-
-@once
-def copy_vectors(reference: Reference) -> Vectors:
-    """Of all the model's labels."""
-    return mean_field(reference).copy_vectors(reference.model.W_E)

@@ -3,6 +3,7 @@
 import torch
 
 from mechicl.selection.forecast.copy_vectors import mean_field
+from mechicl.selection.forecast.fidelity import label_streams
 from mechicl.selection.reference import Reference, once
 from mechicl.selection.unembedding import Output, folded_unembedding, only_for, with_folded_unembedding
 
@@ -17,7 +18,7 @@ def discriminant(reference: Reference) -> Output:
     accuracy is looked at.
     """
     model, field = reference.model, mean_field(reference)
-    right, of_labels = field.episodes.labels[:, -1], field.mean_streams(model.W_E)
+    right, of_labels = field.episodes.labels[:, -1], label_streams(reference)
     (weights, biases), signal = (
         folded_unembedding(model),
         of_labels - of_labels[: model.sampler.layout.trained_labels].mean(dim=0),

@@ -3,11 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from mechicl.analysis.accuracy import Accuracy, measure_accuracy
+from mechicl.analysis.accuracy import Accuracy, accuracy, beyond_the_bands
 from mechicl.analysis.circuits import CircuitStudy, study_circuit
+from mechicl.data.layout import UNTRAINED
+from mechicl.episodes.evaluations import icl_by_band
 from mechicl.model.hooked import HookedModel
 from mechicl.progress import say
-from mechicl.selection.explain.findings import Explanation, explain, has_icl
+from mechicl.selection.explain.findings import Explanation, Finding, explain, has_icl
 from mechicl.selection.forecast.check import ForecastCheck, compare_forecast
 from mechicl.selection.reference import Reference
 from mechicl.selection.repair.comparison import Repairs, compare_repairs
@@ -28,10 +30,23 @@ class Overview:
     repairs: Repairs | None
     forecast: ForecastCheck | None
 
+    @property
+    def worst(self) -> Finding | None:
+        """The trained band with the widest gap, among those that fail."""
+        failing = (finding for finding in self.explanation.findings[:-1] if finding.effects)
+        return max(failing, key=lambda finding: finding.gap.value, default=None)
+
 
 def study_model(model: HookedModel, episodes: int, seed: int) -> Overview:
-    reference, accuracy = Reference(model, seed), measure_accuracy(model, episodes, seed + 1)
+    reference = Reference(model, seed)
     explanation, circuits, repairs = explain(reference, episodes), [], None
+    # The bands' accuracies are the explanation's, so that the page has one value for each.
+    rows = [
+        Accuracy("icl", band.ranks or UNTRAINED, found.two_choice, found.full, found.outside)
+        for band, found in zip((*reference.bands, reference.untrained), explanation.findings, strict=True)
+    ]
+    others = (test for test in beyond_the_bands(reference.layout) if test not in icl_by_band(reference.layout).values())
+    rows += [accuracy(model, test, episodes, seed + 1) for test in others]
     if any(has_icl(finding.two_choice) for finding in explanation.findings):
         for counterfactual in ("swap-labels", "swap-images"):
             say(f"Finding the circuit under {counterfactual} ...")
@@ -41,4 +56,4 @@ def study_model(model: HookedModel, episodes: int, seed: int) -> Overview:
         repairs = compare_repairs(reference, min(episodes, MOST_REPAIR_EPISODES), {})
     fails = any(finding.effects for finding in explanation.findings)
     forecast = compare_forecast(reference, _FORECAST_LABELS, min(episodes, MOST_REPAIR_EPISODES)) if fails else None
-    return Overview(reference, episodes, accuracy, explanation, circuits, repairs, forecast)
+    return Overview(reference, episodes, rows, explanation, circuits, repairs, forecast)

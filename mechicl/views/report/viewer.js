@@ -14,6 +14,8 @@ function element(tag, properties, ...children) {
   return node;
 }
 
+const fixed = (number, digits) => Number(number.toFixed(digits)).toFixed(digits); // Never "-0.0".
+
 // Each head's pattern is stored as its lower triangle, a byte a weight.
 function attention(episode, head) {
   const start = (head * POSITIONS * (POSITIONS + 1)) / 2 + (from * (from + 1)) / 2;
@@ -23,28 +25,28 @@ function attention(episode, head) {
 
 function face(episode, position) {
   const slot = position >> 1;
-  if (position % 2) return `label\n${episode.labels[slot]}`;
-  const name = `${position === QUERY ? "query" : "class"}\n${episode.matches[slot] ? "A" : "B"}`;
-  return episode.pictures ? element("img", { src: episode.pictures[slot], alt: name }) : name;
+  if (position % 2) return [`label\n${episode.labels[slot]}`];
+  const alt = position === QUERY ? "the query" : `a picture of ${episode.matches[slot] ? "the query's" : "the other"} class`;
+  const notes = [...(position === QUERY ? ["query"] : []), ...(data.standIns ? ["stand-in"] : [])];
+  return [element("img", { src: episode.pictures[slot], alt }), notes.join("\n")];
 }
 
 function drawTokens(episode, head) {
-  const weights = attention(episode, head);
-  const tallest = Math.max(...weights);
-  const buttons = weights.map((weight, position) => {
+  const buttons = attention(episode, head).map((weight, position) => {
     const bar = element("span", { className: "bar" });
-    bar.style.height = `${(100 * weight) / tallest}%`;
+    bar.style.height = `${100 * weight}%`;
     const button = element(
       "button",
       { className: episode.matches[position >> 1] ? "match" : "" },
+      element("span", { className: "mark" }, position === from ? "from" : ""),
       element("span", { className: "track" }, bar),
-      element("span", { className: "weight" }, weight.toFixed(2)),
-      element("span", { className: "face" }, face(episode, position)),
+      element("span", { className: "weight" }, fixed(weight, 2)),
+      element("span", { className: "face" }, ...face(episode, position)),
     );
     button.setAttribute("aria-pressed", position === from);
     button.onclick = () => {
       from = position;
-      draw();
+      remember("replaceState");
       document.getElementById("tokens").children[position].focus();
     };
     return button;
@@ -57,33 +59,65 @@ function standing(episode, label) {
   return episode.labels.includes(label) ? "wrong" : "outside";
 }
 
+const STANDINGS = { right: "right", wrong: "the other label", outside: "outside the context" };
+
+function outcome(episode) {
+  const [answer, right] = [episode.predictions[0].label, episode.labels.at(-1)];
+  const said = `The model answered ${answer}; the right label is ${right}.`;
+  if (answer === right) return `${said} It is right.`;
+  if (episode.labels.includes(answer)) return `${said} It chose the other label of the context.`;
+  const ahead = episode.predictions.find((each) => episode.labels.includes(each.label)).label;
+  const two = `Of the two labels there it prefers ${ahead === right ? "the right one, so this is the selection failure" : "the wrong one"}.`;
+  return `${said} Its answer is outside: label ${answer} is nowhere in the context. ${two}`;
+}
+
 function drawPredictions(episode, head) {
   const row = (tag, cells, className = "") => element("tr", { className }, ...cells.map((cell) => element(tag, {}, cell)));
   const rows = episode.predictions.map((each) => {
     const keenest = each.heads.indexOf(Math.max(...each.heads));
     const cells = [
-      `${each.label} (${standing(episode, each.label)})`,
-      each.probability.toFixed(2),
-      ...[each.logit, ...each.parts, each.heads[head]].map((logit) => logit.toFixed(1)),
-      `${data.heads[keenest]}: ${each.heads[keenest].toFixed(1)}`,
+      `${each.label} (${STANDINGS[standing(episode, each.label)]})`,
+      fixed(each.probability, 2),
+      ...[each.logit, ...each.parts, each.heads[head]].map((logit) => fixed(logit, 1)),
+      `${data.heads[keenest]}: ${fixed(each.heads[keenest], 1)}`,
       each.rank?.toLocaleString("en") ?? "never trained",
     ];
     return row("td", cells, standing(episode, each.label));
   });
-  const columns = ["label", "probability", "logit", ...data.groups, data.heads[head], "keenest head", "label's rank"];
+  const columns = ["label", "probability", "logit", ...data.groups, `head ${data.heads[head]} alone`, "the head that adds most", "label's rank"];
   document.getElementById("predictions").replaceChildren(row("th", columns), ...rows);
 }
 
 function draw() {
   const episode = data.episodes[episodeMenu.selectedIndex];
+  document.getElementById("outcome").textContent = outcome(episode);
   drawTokens(episode, headMenu.selectedIndex);
   drawPredictions(episode, headMenu.selectedIndex);
 }
 
+// The history holds what is shown, so that Back, Forward and Reload all return to it.
+function remember(how) {
+  history[how]({ episode: episodeMenu.selectedIndex, head: headMenu.selectedIndex, from }, "");
+  draw();
+}
+
+function recall() {
+  // A link within the page makes an entry with no state, which keeps what is shown.
+  const state = history.state;
+  if (state && state.episode < data.episodes.length && state.head < data.heads.length && state.from < POSITIONS) {
+    [episodeMenu.selectedIndex, headMenu.selectedIndex, from] = [state.episode, state.head, state.from];
+  }
+  remember("replaceState");
+}
+
 data.episodes.forEach((episode, index) => {
-  episodeMenu.add(new Option(`#${index + 1}, ${episode.band}: answer ${standing(episode, episode.predictions[0].label)}`));
+  const kind = { right: "right", wrong: "wrong label", outside: "answer outside" }[standing(episode, episode.predictions[0].label)];
+  const name = episode.example ? "An example of the failure" : `#${index + 1}`;
+  episodeMenu.add(new Option(`${name}, labels ${episode.band}: ${kind}`, index, false, Boolean(episode.example)));
 });
 data.heads.forEach((head) => headMenu.add(new Option(data.induction.includes(head) ? `${head} (induction)` : head, head)));
 headMenu.value = data.induction[0] ?? data.heads[0];
-episodeMenu.onchange = headMenu.onchange = draw;
-draw();
+episodeMenu.onchange = () => remember("pushState");
+headMenu.onchange = () => remember("replaceState");
+window.onpopstate = window.onpageshow = recall;
+recall();

@@ -1,42 +1,44 @@
 """The data behind the report's episode viewer."""
 
 import base64
-import io
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from PIL import Image
-from torch import Tensor
 
 from mechicl.episodes.batch import Episodes
-from mechicl.selection.bands import Band
+from mechicl.episodes.evaluations import score
+from mechicl.selection.bands import BATCH, Band
 from mechicl.selection.explain.wrong_answers import component_of
 from mechicl.selection.keys import Component
 from mechicl.selection.reference import Reference
+from mechicl.views.report.pictures import pictures
 from probes import logit_parts, record
 
 _PER_BAND = 3
 _TOP = 4
 _MOST_PATTERN_BYTES = 900_000
-_MOST_PIXELS = 56
-
-
-def data_uri(png: bytes) -> str:
-    return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
 @torch.no_grad()
-def viewer_data(reference: Reference) -> dict[str, Any]:
-    """The first few episodes of each band, right or wrong. A very deep model gets fewer, to keep the page small."""
+def viewer_data(reference: Reference, worst: str | None) -> dict[str, Any]:
+    """The first few episodes of each band, right or wrong. A very deep model gets fewer, to keep the page small.
+
+    An example of the failure in the band named ``worst`` comes last, and the viewer opens on it.
+    """
     heads, bands = reference.model.all_head_labels(), [*reference.bands, reference.untrained]
     positions = reference.model.cfg.n_ctx
     each = max(1, min(_PER_BAND, _MOST_PATTERN_BYTES // (len(heads) * len(bands) * positions * (positions + 1) // 2)))
-    episodes = []
+    episodes, examples = [], []
     for index, band in enumerate(bands):
         batch = band.episodes(reference.model, each * len(bands), reference.seed + 1)
         episodes += [_episode(reference, band, batch[row : row + 1]) for row in range(index * each, (index + 1) * each)]
-    return {"heads": heads, "induction": reference.induction_heads, "groups": list(Component), "episodes": episodes}
+        if band.name == worst:
+            batch = band.episodes(reference.model, BATCH, reference.seed + 1)
+            scores = score(reference.model.query_logits(batch.tokens), batch)
+            rows = (scores.two_choice & scores.outside).nonzero().flatten().tolist()[:1]
+            examples = [_episode(reference, band, batch[row : row + 1]) | {"example": True} for row in rows]
+    found = {"heads": heads, "induction": reference.induction_heads, "groups": list(Component)}
+    return found | {"episodes": episodes + examples, "standIns": not reference.model.has_pixels}
 
 
 def _episode(reference: Reference, band: Band, episode: Episodes) -> dict[str, Any]:
@@ -45,9 +47,11 @@ def _episode(reference: Reference, band: Band, episode: Episodes) -> dict[str, A
     [logits], cache = record(model, episode.tokens, names)
     queries, keys = torch.tril_indices(model.cfg.n_ctx, model.cfg.n_ctx)
     patterns = torch.cat([cache[name][0] for name in names]).cpu()[:, queries, keys]
-    shown = list(dict.fromkeys([*logits.topk(_TOP).indices.tolist(), labels[-1]]))
+    shown = list(dict.fromkeys([*logits.topk(_TOP).indices.tolist(), *episode.answers[0].tolist()]))
+    shown.sort(key=lambda label: -logits[label].item())
+    trained = slice(reference.layout.trained_labels)
     components, parts, _ = logit_parts(
-        model, episode.tokens.expand(len(shown), -1), episode.tokens.new_tensor(shown)[:, None]
+        model, episode.tokens.expand(len(shown), -1), episode.tokens.new_tensor(shown)[:, None], mean_of=trained
     )
     predictions = []
     for label, column in zip(shown, parts.T.tolist(), strict=True):
@@ -62,7 +66,7 @@ def _episode(reference: Reference, band: Band, episode: Episodes) -> dict[str, A
                 "label": label,
                 "rank": rank if rank > 0 else None,
                 "probability": logits.softmax(dim=0)[label].item(),
-                "logit": (logits[label] - logits.mean()).item(),
+                "logit": (logits[label] - logits[trained].mean()).item(),
                 "parts": sums,
                 "heads": [round(by_component[head], 2) for head in model.all_head_labels()],
             }
@@ -71,14 +75,7 @@ def _episode(reference: Reference, band: Band, episode: Episodes) -> dict[str, A
         "band": band.name,
         "labels": labels,
         "matches": (episode.classes[0] == episode.classes[0, -1]).tolist(),
-        "pictures": [_picture(image) for image in model.pixels(episode.tokens)[0]] if model.has_pixels else None,
+        "pictures": pictures(model, episode),
         "attention": base64.b64encode((patterns * 255).round().byte().numpy().tobytes()).decode(),
         "predictions": predictions,
     }
-
-
-def _picture(pixels: Float[Tensor, "size size"]) -> str:
-    image = Image.fromarray((pixels.clamp(0, 1) * 255).byte().cpu().numpy())
-    image.thumbnail((_MOST_PIXELS, _MOST_PIXELS))
-    image.save(buffer := io.BytesIO(), "png")
-    return data_uri(buffer.getvalue())
