@@ -3,15 +3,10 @@
 # and the results that exist already, so delete what should be made again. DATA names a copy of Omniglot, in place of the download.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/result.sh
 
 train() {
   [ -e "runs/$1" ] || python -m mechicl.train --data "${DATA:-omniglot}" --layers 2 --out "runs/$1" "${@:2}"
-}
-
-result() {
-  [ -e "docs/results/$1.json" ] && return
-  json=$(python -m "mechicl.$2" "${@:3}" --json)
-  python -m json.tool --compact <<<"$json" >"docs/results/$1.json"
 }
 
 result attention-12l attention --ablate --episodes 256 --out docs/figures/attention.png

@@ -86,7 +86,7 @@ def _points(ax: Axes, explanation: Explanation, points: list[Estimate], name: st
 
 
 def _key_below(ax: Axes) -> None:
-    ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.45, 0), borderaxespad=7)
+    ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.45, 0), borderaxespad=8.5)
 
 
 def plot_repairs(repairs: Repairs) -> Figure:

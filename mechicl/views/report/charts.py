@@ -16,16 +16,16 @@ _PHONE_INCHES = 3.9
 
 def chart(draw: Callable[[Axes, T], None], content: T, key_columns: int = 0) -> Markup:
     """One panel, which shrinks to a phone's width. With ``key_columns``, a key is added below it."""
-    figure = Figure(figsize=(_PHONE_INCHES, 4.2), layout="constrained")
+    figure = Figure(figsize=(_PHONE_INCHES, 4.4), layout="constrained")
     draw(figure.subplots(), content)
     if key_columns:
         figure.legend(loc="outside lower center", ncols=key_columns, frameon=False, columnspacing=1)
     return svg(figure)
 
 
-def svg(figure: Figure) -> Markup:
+def svg(figure: Figure, crop: bool = False) -> Markup:
     """Matplotlib escapes the figure's text."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "mechicl"}):
         nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(text := io.StringIO(), format="svg", metadata=nothing)
+        figure.savefig(text := io.StringIO(), format="svg", metadata=nothing, transparent=True, bbox_inches="tight" if crop else None)
     return Markup("".join(text.getvalue().partition("<svg")[1:]))

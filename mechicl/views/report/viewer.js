@@ -119,5 +119,6 @@ data.heads.forEach((head) => headMenu.add(new Option(data.induction.includes(hea
 headMenu.value = data.induction[0] ?? data.heads[0];
 episodeMenu.onchange = () => remember("pushState");
 headMenu.onchange = () => remember("replaceState");
+document.querySelectorAll("body > .wide").forEach((each) => (each.scrollLeft = (each.scrollWidth - each.clientWidth) / 2));
 window.onpopstate = window.onpageshow = recall;
 recall();

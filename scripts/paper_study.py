@@ -1,0 +1,99 @@
+"""What the findings say of omniglot-paper-12l that no command measures: its pairs of labels, and how it uses memory."""
+
+import json
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from mechicl import Accuracy, Estimate, HookedModel, load, sample_episodes
+from mechicl.analysis.accuracy import accuracy
+from mechicl.analysis.intervals import Bootstrap
+from mechicl.data.layout import Ranks, band_name
+from mechicl.episodes.batch import Episodes
+from mechicl.episodes.evaluations import Evaluation
+from mechicl.runs.version import FORMAT
+from mechicl.selection.bands import BATCH, Band
+from scripts.results import RESULTS
+
+EPISODES, SEED = 1024, 1
+_PAIRS, _EPISODES_A_PAIR = 5, 512
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Between the context's two labels, under held-out images.
+
+    The logit difference has a part that turns over when the labels change places, the ``context``'s pull, and a part
+    that stays with the labels, a ``preference`` whose mean size is given. ``without_preference`` is two-choice accuracy
+    by the first part alone. ``like_memory`` is how often the preference has the sign of the same two labels' logit
+    difference when the context shows neither. ``by_chance`` is the same with another episode's images.
+    """
+
+    two_choice: Estimate
+    without_preference: Estimate
+    context: Estimate
+    preference: Estimate
+    like_memory: Estimate
+    by_chance: Estimate
+
+
+@dataclass(frozen=True)
+class Study:
+    """``recall`` is full-output accuracy on training classes, by their ranks and the kind of episode."""
+
+    format: int
+    episodes: int
+    seed: int
+    pairs: list[Accuracy]
+    choices: dict[str, Choice]
+    recall: dict[str, dict[str, Estimate]]
+
+
+def _difference(model: HookedModel, episodes: Episodes, answers: Int[Tensor, "n 2"]) -> Float[Tensor, " n"]:
+    logits = torch.cat([model.query_logits(part) for part in episodes.tokens.split(BATCH)]).gather(1, answers)
+    return logits[:, 0] - logits[:, 1]
+
+
+def choice(model: HookedModel, ranks: Ranks, n: int, seed: int) -> Choice:
+    layout = model.sampler.layout
+    batch = Band.at(layout, ranks).episodes(model, n, seed)
+    answers, others = batch.answers, Band.at(layout, (6001, 9000))
+    shown, swapped = (_difference(model, each, answers) for each in (batch, batch.relabelled(answers.flip(1))))
+    context, preference = (shown - swapped) / 2, (shown + swapped) / 2
+    alone = others.episodes(model, n, seed)
+    memory, by_chance = (_difference(model, each, answers) for each in (alone, alone[torch.arange(n).roll(1)]))
+    values = shown > 0, context > 0, context, preference.abs(), preference * memory > 0, preference * by_chance > 0
+    return Choice(*map(Bootstrap(batch, layout, "icl", seed).mean, values))
+
+
+def recall(model: HookedModel, kind: str, ranks: Ranks, n: int, seed: int) -> Estimate:
+    batch, layout = sample_episodes(model, kind, n, seed=seed, class_ranks=ranks), model.sampler.layout
+    right = Evaluation(kind).score(lambda part: model.query_logits(part.tokens), batch, layout).full
+    return Bootstrap(batch, layout, "iwl", seed).mean(right)
+
+
+@torch.no_grad()
+def main() -> None:
+    model = load("omniglot-paper-12l")
+    bands, last = model.sampler.layout.label_bands(), model.sampler.layout.trained_labels
+    firsts = [*range(1, 2 * _PAIRS, 2), *range(last - 2 * _PAIRS + 1, last, 2)]
+    study = Study(
+        *(FORMAT, EPISODES, SEED),
+        [accuracy(model, Evaluation("icl", (first, first + 1)), _EPISODES_A_PAIR, SEED) for first in firsts],
+        {band_name(ranks): choice(model, ranks, EPISODES, SEED) for ranks in bands},
+        {
+            band_name(ranks): {
+                kind: recall(model, kind, ranks, EPISODES, SEED) for kind in ("iwl", "label_only", "flipped")
+            }
+            for ranks in bands
+        },
+    )
+    stored = json.dumps(TypeAdapter(Study).dump_python(study), separators=(",", ":"))
+    (RESULTS / "study-paper-12l.json").write_text(stored + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
