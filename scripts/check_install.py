@@ -28,18 +28,18 @@ from mechicl.cli.commands import COMMANDS
 
 PACKAGE = Path(mechicl.__file__).parent
 SMALL = "--checkpoint omniglot-zipf-2l --episodes 16"
-PAPER = "--checkpoint omniglot-paper-28 --episodes 16"
+DEEP = "--checkpoint omniglot-paper-12l --episodes 16"
 ARGUMENTS = {
     "report": SMALL,
     "sweep": "--grid alpha=1 --preset smoke --seeds 1 --workers 2",
     "circuit": SMALL,
-    "explain": PAPER,
+    "explain": DEEP,
     "conflict": f"{SMALL} --dial-steps 2",
     "repair": SMALL,
     "train": "--preset smoke",
     "evaluate": "--checkpoint omniglot-uniform --episodes 16",
-    "patch": PAPER,
-    "attention": SMALL,
+    "patch": f"{DEEP} --layer 3",
+    "attention": "--checkpoint omniglot-paper-28 --episodes 16",
     "attribute": "--episodes 16",
     "predict": "episode.toml",
     "export": SMALL,

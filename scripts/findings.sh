@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the figures and results behind the docs' pages circuit, probes, findings, conflict and cure. It keeps the runs
+# Makes the figures and results behind the docs' pages circuit, probes, results, conflict and cure. It keeps the runs
 # and the results that exist already, so delete what should be made again. DATA names a copy of Omniglot, in place of the download.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -20,7 +20,7 @@ result circuit-2l-swap-class circuit --checkpoint omniglot-zipf-2l --counterfact
 
 paper=(--checkpoint omniglot-paper-28)
 result explain-paper-28 explain "${paper[@]}" --episodes 1024 --diagram docs/figures/mechanism.png
-result forecast-paper-28 explain "${paper[@]}" --forecast --out docs/figures/forecast.png
+result forecast-paper-28 explain "${paper[@]}" --forecast
 result training-paper-28 explain "${paper[@]}" --training --episodes 1024
 result repair-paper-28 repair "${paper[@]}" --out docs/figures/repair.png --save runs/repaired
 

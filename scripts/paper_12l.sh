@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the results and figures of omniglot-paper-12l, in about 40 minutes of one core. It keeps the results that exist
+# Makes the results and figures of omniglot-paper-12l, in about an hour of one core. It keeps the results that exist
 # already, so delete what should be made again. runs/paper-12l is the folder of scripts.long_run, which two of them need.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -17,6 +17,7 @@ result patch-paper-12l-heads patch "${model[@]}" --episodes 256
 result patch-paper-12l-stream patch "${model[@]}" --episodes 256 --site resid_pre
 result patch-paper-12l-images patch "${model[@]}" --episodes 256 --counterfactual swap-images --layer 0
 [ -e docs/results/study-paper-12l.json ] || python -m scripts.paper_study
+[ -e docs/results/trial-paper-12l.json ] || python -m scripts.paper_trial
 result training-paper-12l explain --checkpoint runs/paper-12l --step "$step" --training --episodes 256
 result conflict-paper-12l conflict "${model[@]}"
 for counterfactual in swap-labels swap-images; do

@@ -1,11 +1,9 @@
 """What the findings say of omniglot-paper-12l that no command measures: its pairs of labels, and how it uses memory."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float, Int
-from pydantic import TypeAdapter
 from torch import Tensor
 
 from mechicl import Accuracy, Estimate, HookedModel, load, sample_episodes
@@ -16,7 +14,7 @@ from mechicl.episodes.batch import Episodes
 from mechicl.episodes.evaluations import Evaluation
 from mechicl.runs.version import FORMAT
 from mechicl.selection.bands import BATCH, Band
-from scripts.results import RESULTS
+from scripts.results import write_result
 
 EPISODES, SEED = 1024, 1
 _PAIRS, _EPISODES_A_PAIR = 5, 512
@@ -28,16 +26,17 @@ class Choice:
 
     The logit difference has a part that turns over when the labels change places, the ``context``'s pull, and a part
     that stays with the labels, a ``preference`` whose mean size is given. ``without_preference`` is two-choice accuracy
-    by the first part alone. ``like_memory`` is how often the preference has the sign of the same two labels' logit
-    difference when the context shows neither. ``by_chance`` is the same with another episode's images.
+    by the first part alone. The rest is how often the preference has the sign of the same two labels' logit difference
+    with another episode's images in the context, with another episode's query, and in a context that shows neither.
     """
 
     two_choice: Estimate
     without_preference: Estimate
     context: Estimate
     preference: Estimate
-    like_memory: Estimate
-    by_chance: Estimate
+    other_context: Estimate
+    other_query: Estimate
+    not_shown: Estimate
 
 
 @dataclass(frozen=True)
@@ -57,15 +56,22 @@ def _difference(model: HookedModel, episodes: Episodes, answers: Int[Tensor, "n 
     return logits[:, 0] - logits[:, 1]
 
 
+def _borrowing(episodes: Episodes, positions: slice) -> Episodes:
+    """With the tokens of the episode before at these positions."""
+    tokens = episodes.tokens.clone()
+    tokens[:, positions] = episodes.tokens[:, positions].roll(1, dims=0)
+    return replace(episodes, tokens=tokens)
+
+
 def choice(model: HookedModel, ranks: Ranks, n: int, seed: int) -> Choice:
     layout = model.sampler.layout
     batch = Band.at(layout, ranks).episodes(model, n, seed)
     answers, others = batch.answers, Band.at(layout, (6001, 9000))
     shown, swapped = (_difference(model, each, answers) for each in (batch, batch.relabelled(answers.flip(1))))
     context, preference = (shown - swapped) / 2, (shown + swapped) / 2
-    alone = others.episodes(model, n, seed)
-    memory, by_chance = (_difference(model, each, answers) for each in (alone, alone[torch.arange(n).roll(1)]))
-    values = shown > 0, context > 0, context, preference.abs(), preference * memory > 0, preference * by_chance > 0
+    changed = _borrowing(batch, slice(0, -1, 2)), _borrowing(batch, slice(-1, None)), others.episodes(model, n, seed)
+    alike = (preference * _difference(model, each, answers) > 0 for each in changed)
+    values = shown > 0, context > 0, context, preference.abs(), *alike
     return Choice(*map(Bootstrap(batch, layout, "icl", seed).mean, values))
 
 
@@ -91,8 +97,7 @@ def main() -> None:
             for ranks in bands
         },
     )
-    stored = json.dumps(TypeAdapter(Study).dump_python(study), separators=(",", ":"))
-    (RESULTS / "study-paper-12l.json").write_text(stored + "\n", encoding="utf-8")
+    write_result("study-paper-12l", study)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A controlled trial within one model: some labels get extra training episodes, and their neighbours in rank do not.
 
-omniglot-paper-12l trains on, with all of its Transformer free. Half of each batch is the usual training. If copying were
-one general skill, the extra episodes would help all labels alike. The bands take turns in the arms, seed by seed.
+omniglot-paper-12l trains on, with all of its Transformer free. Half of each batch is the usual training. If copying
+were one general skill, the extra episodes would help all labels alike. The bands change arms from seed to seed.
 
 Predicted, and committed before its first run: in every seed, the first arm of each kind raises full-output ICL by 0.15
 or more, and by 0.1 more than any of its controls. The middle ranks lose less than 0.05.

@@ -10,6 +10,8 @@ from scripts.results import Rows, read_as
 
 _COMMONEST, _MIDDLE, _RAREST = "1 to 10", "800 to 1,200", "12,701 to 12,800"
 MODELS = {
+    "paper-12l": "`omniglot-paper-12l`",
+    "paper-12l-first": "its run at step 245,000, measured first",
     "paper-28": "`omniglot-paper-28`",
     "paper-seed-1": "its recipe, seed 1",
     "ranking-1": "its recipe, ranking 1",

@@ -43,7 +43,7 @@ From `python -m mechicl.evaluate --checkpoint {name}`: {episodes:,} episodes a r
 with 95% intervals that resample characters and label pairs. Ranks are the labels' for ICL and the classes' for IWL.
 
 {table}
-
+{beside_the_paper}
 ## How it differs from the paper
 
 {departures}
@@ -62,6 +62,18 @@ _QUICK_DEPARTURES = """- Images are 28 × 28 with ink as 1, where the paper's ar
 _CURE = """
 - The label embeddings and the output weights are one frozen matrix, and there is no output bias. That is
   [the cure](../../docs/cure.md) for the selection failure."""
+
+_BESIDE_THE_PAPER = """
+At this α the paper reports two-choice ICL of 0.88 under labels 0 and 1. Its IWL is 0.94 on the ten commonest classes,
+and near 0 on the rest. [Findings](../../docs/findings.md) sets the two models side by side.
+"""
+_UNFINISHED = """
+**These are not the run's last weights.** [It goes on](../../docs/protocol.md#the-12-layer-run) to step 500,000,
+and those will replace them.
+"""
+_REBUILT = """
+At step {step:,} the run went on from its weights alone, and Adam's moments were rebuilt at a rate of zero.
+"""
 
 # For each setting in which a run may leave the paper preset: what to say if it does.
 _DEPARTURES = {
@@ -117,6 +129,15 @@ def departures(config: Config) -> str:
     return "\n".join([*lines, "", rest, "weights and the shape of its schedule."])
 
 
+def long_run_notes(name: str, config: Config) -> str:
+    """Empty for any model but the paper's 12 layers."""
+    if not (config.joint and config.layers == 12):
+        return ""
+    steps = [row.get("moments_rebuilt_at") for row in RunFolder.find(name).read_metrics()]
+    unfinished = _UNFINISHED if config.steps < PRESETS["paper"].steps else ""
+    return _BESIDE_THE_PAPER + unfinished + "".join(_REBUILT.format(step=step) for step in steps if step)
+
+
 def card(name: str, config: Config) -> str:
     model, changed = load(name), changes(config, "paper-28" if config.joint else "quick")
     if config.encoder:
@@ -132,6 +153,7 @@ def card(name: str, config: Config) -> str:
         command=f"python -m mechicl.train {'--preset paper-28 ' if config.joint else ''}{flags} --out runs/{name}",
         curve=curve if config.joint else "",
         table="\n".join(f"| {' | '.join(row)} |" for row in rows),
+        beside_the_paper=long_run_notes(name, config),
         episodes=_EPISODES,
         episode_seed=_SEED,
         departures=departures(config),

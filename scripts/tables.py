@@ -13,7 +13,7 @@ from mechicl.sweeps.published import published
 from mechicl.sweeps.tables import Tables
 from mechicl.views.cells import spread
 from mechicl.views.dynamics import SUMMARIES
-from scripts import conflict_tables, cure_tables, language_tables, long_run, selection_tables
+from scripts import conflict_tables, cure_tables, language_tables, long_run, paper_tables, selection_tables
 from scripts.results import RESULTS, ROOT, Rows, read_result
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -98,6 +98,11 @@ def summary(name: str, which: str = "0", folder: str = "") -> Rows:
     return [table.columns, *([f"`{first}`" if "=" in first else first, *cells] for first, *cells in table.rows)]
 
 
+def lessons(name: str) -> Rows:
+    """Without the settings, which are long."""
+    return [row[1:] for row in summary(name, folder=name)]
+
+
 def across_runs() -> Rows:
     runs = _sweeps().runs[~_sweeps().runs.study.isin(list(SUMMARIES))].drop_duplicates("run")
     learned = runs.query("study != 'architecture' and icl_middle_two_choice > 0.6")
@@ -117,16 +122,17 @@ def across_runs() -> Rows:
     ]
 
 
-def heads() -> Rows:
-    survey, rows = read_result("attention-12l"), [["pattern", "heads that score 0.1 or more", "the best", "its score"]]
+def heads(model: str = "12l") -> Rows:
+    survey = read_result(f"attention-{model}")
+    rows = [["pattern", "heads that score 0.1 or more", "the best", "its score"]]
     for pattern, found in survey["roles"].items():
         layer, head = map(int, found[0][1:].split("H"))
         rows.append([pattern, str(len(found)), found[0], _cell(survey["scores"][pattern], 2, layer, head)])
     return rows
 
 
-def ablation() -> Rows:
-    icl, iwl = read_result("attention-12l")["ablation"].values()
+def ablation(model: str = "12l") -> Rows:
+    icl, iwl = read_result(f"attention-{model}")["ablation"].values()
     body = [
         [str(size), _cell(icl, 0, index), _cell(icl, 1, index), _cell(iwl, 0, index)]
         for index, size in enumerate(icl["axes"]["size"])
@@ -134,16 +140,20 @@ def ablation() -> Rows:
     return [["heads ablated", "two-choice ICL", "with random heads instead", "IWL, ten commonest classes"], *body]
 
 
-def edges() -> Rows:
-    rows = [["layers", "counterfactual", "edges", "faithfulness", "of a random circuit", "with the circuit removed"]]
-    for layers in ("2", "12"):
+def edges(*models: str) -> Rows:
+    rows = [
+        ["checkpoint", "counterfactual", "edges", "faithfulness", "of a random circuit", "with the circuit removed"]
+    ]
+    for model in models:
         for counterfactual in ("swap-labels", "swap-images", "swap-class"):
-            for path in sorted(RESULTS.glob(f"circuit-{layers}l-{counterfactual}*.json"), reverse=True):
+            for path in sorted(RESULTS.glob(f"circuit-{model}-{counterfactual}*.json"), reverse=True):
                 found = read_result(path.stem)
                 size, total = len(found["edges"]), found["total_edges"]
                 flags = counterfactual + (f" --max-edges {found['max_edges']}" if found["max_edges"] else "")
                 checks = (_cell(found["faithfulness"], index) for index in range(3))
-                rows.append([layers, f"`{flags}`", f"{size} of {total:,} ({size / total:.1%})", *checks])
+                rows.append(
+                    [selection_tables.MODELS[model], f"`{flags}`", f"{size} of {total:,} ({size / total:.1%})", *checks]
+                )
     return rows
 
 
@@ -200,7 +210,9 @@ def checkpoints(*names: str) -> Rows:
     for name in names:
         config, cells = RunFolder.find(name).read_config(), _card(name)
         scores = *cells["ICL, held-out classes", _MIDDLE][:2], cells["IWL", _ENDS[0]][1]
-        kinds = "by Zipf's law" if config.alpha else "evenly", "the paper's, scaled down" if config.joint else "quick"
+        kinds = "by Zipf's law" if config.alpha else "evenly", "the paper's" if config.joint else "quick"
+        if config.joint and config.layers < 12:
+            kinds = kinds[0], f"{kinds[1]}, scaled down"
         if config.tie_output:
             kinds = kinds[0], f"{kinds[1]}, with the cure"
         link = f"[`{name}`](checkpoints/{name}/README.md)"
@@ -209,7 +221,9 @@ def checkpoints(*names: str) -> Rows:
 
 
 def filled(page: str) -> str:
-    functions = globals() | vars(selection_tables) | vars(conflict_tables) | vars(cure_tables) | vars(language_tables)
+    functions = globals().copy()
+    for module in (selection_tables, conflict_tables, cure_tables, language_tables, paper_tables):
+        functions |= vars(module)
 
     def table(match: re.Match[str]) -> str:
         name, *arguments = match[1].split()

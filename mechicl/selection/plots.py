@@ -34,7 +34,7 @@ def plot_explanation(explanation: Explanation) -> Figure:
     removes."""
     failing = [finding for finding in explanation.findings if finding.effects]
     panels, diagram = 3 if failing else 2, bool(failing) and bool(failing[0].shortfall)
-    figure = Figure(figsize=(4.4 * panels, 8.6 if diagram else 4.4), layout="constrained")
+    figure = Figure(figsize=(4.4 * panels, 9.8 if diagram else 4.9), layout="constrained")
     rows_of_figure = figure.add_gridspec(1 + diagram, 1)
     if diagram:
         draw_mechanism(figure.add_subfigure(rows_of_figure[0]), explanation)

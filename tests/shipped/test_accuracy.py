@@ -10,7 +10,7 @@ from mechicl.episodes.kinds import KINDS
 from mechicl.shipped import SHIPPED
 
 NAMES = {"omniglot-zipf": (12, 1.0), "omniglot-zipf-2l": (2, 1.0), "omniglot-uniform": (12, 0.0)}
-NAMES |= {"omniglot-paper-28": (2, 1.0), "omniglot-tied": (2, 1.0)}
+NAMES |= {"omniglot-paper-28": (2, 1.0), "omniglot-tied": (2, 1.0), "omniglot-paper-12l": (12, 1.0)}
 
 
 def measured(model, kind, ranks):
@@ -63,7 +63,7 @@ def test_a_card_gives_the_figures_that_its_checkpoint_gives():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["omniglot-zipf-2l", "omniglot-paper-28"])
+@pytest.mark.parametrize("name", ["omniglot-zipf-2l", "omniglot-paper-28", "omniglot-paper-12l"])
 def test_the_table_is_the_shipped_encoder_s_view_of_real_omniglot(omniglot, name):
     """It also pins the order of the classes, which the table depends on."""
     model = mechicl.load(name, data=omniglot)

@@ -1,4 +1,4 @@
-"""The figures that docs/findings.md rests on, on other episodes than its own."""
+"""The figures that docs/results.md gives for the briefly trained models, on other episodes than its own."""
 
 import pytest
 import torch

@@ -134,7 +134,8 @@ def test_the_charts_can_be_read(browse, written, width):
     page.click("#evidence summary")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     sizes = page.evaluate(
-        """[...document.querySelectorAll('svg')].map(svg => svg.getBoundingClientRect().width / svg.viewBox.baseVal.width
+        """[...document.querySelectorAll('svg')].map(svg =>
+        svg.getBoundingClientRect().width / svg.viewBox.baseVal.width
         * Math.min(...[...svg.querySelectorAll('text')].map(text => parseFloat(text.style.fontSize))))"""
     )
     assert len(sizes) == 7 and min(sizes) >= 11
@@ -163,6 +164,7 @@ def test_names_stay_text_and_a_model_without_icl_says_so(browse, smoke_run, tmp_
     assert pictures(page) and "stand-in" not in page.inner_text("body")
 
 
+@pytest.mark.slow
 def test_a_damaged_copy_of_omniglot_costs_only_the_pictures(call, tmp_path, monkeypatch):
     monkeypatch.setenv("MECHICL_CACHE", str(tmp_path))
     (tmp_path / "omniglot").mkdir()

@@ -27,5 +27,11 @@ def svg(figure: Figure, crop: bool = False) -> Markup:
     """Matplotlib escapes the figure's text."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "mechicl"}):
         nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(text := io.StringIO(), format="svg", metadata=nothing, transparent=True, bbox_inches="tight" if crop else None)
+        figure.savefig(
+            text := io.StringIO(),
+            format="svg",
+            metadata=nothing,
+            transparent=True,
+            bbox_inches="tight" if crop else None,
+        )
     return Markup("".join(text.getvalue().partition("<svg")[1:]))

@@ -40,7 +40,10 @@ def render(overview: Overview) -> str:
         evidence=evidence_tables(explanation) if worst else [],
         methods=methods(explanation),
         forecast=forecast and (forecast_summary(forecast), chart(draw_forecast, forecast, key_columns=1)),
-        circuits=[(each, COUNTERFACTUALS[each.counterfactual], svg(plot_diagram(each), crop=True)) for each in overview.circuits],
+        circuits=[
+            (each, COUNTERFACTUALS[each.counterfactual], svg(plot_diagram(each), crop=True))
+            for each in overview.circuits
+        ],
         repairs=repairs and (rewrite_summary(repairs), chart(draw_repairs, repairs, key_columns=2)),
         repair_description=DESCRIPTION,
         command_for_pictures=command_for_pictures(model),
