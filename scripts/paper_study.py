@@ -14,6 +14,9 @@ from mechicl.episodes.batch import Episodes
 from mechicl.episodes.evaluations import Evaluation
 from mechicl.runs.version import FORMAT
 from mechicl.selection.bands import BATCH, Band
+from mechicl.selection.forecast.fidelity import copy_vectors
+from mechicl.selection.reference import Reference
+from mechicl.selection.unembedding import folded_unembedding
 from scripts.results import write_result
 
 EPISODES, SEED = 1024, 1
@@ -41,7 +44,10 @@ class Choice:
 
 @dataclass(frozen=True)
 class Study:
-    """``recall`` is full-output accuracy on training classes, by their ranks and the kind of episode."""
+    """``recall`` is full-output accuracy on training classes, by their ranks and the kind of episode.
+
+    ``alignment`` is each band's mean cosine of a label's output weights with its measured copy vector.
+    """
 
     format: int
     episodes: int
@@ -49,6 +55,7 @@ class Study:
     pairs: list[Accuracy]
     choices: dict[str, Choice]
     recall: dict[str, dict[str, Estimate]]
+    alignment: dict[str, float]
 
 
 def _difference(model: HookedModel, episodes: Episodes, answers: Int[Tensor, "n 2"]) -> Float[Tensor, " n"]:
@@ -86,6 +93,7 @@ def main() -> None:
     model = load("omniglot-paper-12l")
     bands, last = model.sampler.layout.label_bands(), model.sampler.layout.trained_labels
     firsts = [*range(1, 2 * _PAIRS, 2), *range(last - 2 * _PAIRS + 1, last, 2)]
+    cosines = torch.cosine_similarity(copy_vectors(Reference(model, SEED - 1)), folded_unembedding(model)[0])
     study = Study(
         *(FORMAT, EPISODES, SEED),
         [accuracy(model, Evaluation("icl", (first, first + 1)), _EPISODES_A_PAIR, SEED) for first in firsts],
@@ -96,6 +104,7 @@ def main() -> None:
             }
             for ranks in bands
         },
+        {band_name(ranks): cosines[list(model.sampler.layout.labels_at(ranks))].mean().item() for ranks in bands},
     )
     write_result("study-paper-12l", study)
 

@@ -7,7 +7,7 @@ from mechicl.selection.keys import Cause, Factor, Method, label_of
 from mechicl.sweeps.tables import Tables
 from mechicl.views.predictions import outcomes
 from scripts.paper_study import Study
-from scripts.paper_trial import COMMON_ARMS, RARE_ARMS, Change, Trial
+from scripts.paper_trial import COMMON_ARMS, RARE_ARMS, Trial
 from scripts.results import RESULTS, Rows, read_as, read_result
 
 Outcome = tuple[str, bool]
@@ -51,15 +51,21 @@ def recall() -> Rows:
     return [["class ranks", *kinds.values()], *body]
 
 
-def trial() -> Rows:
-    def cell(changes: list[Change], scoring: str) -> str:
-        ends = ((getattr(each.before, scoring).value, getattr(each.after, scoring).value) for each in changes)
-        return " / ".join(f"{before:.2f} → {after:.2f}" for before, after in ends)
+def measured_alignment() -> Rows:
+    found = _study().alignment
+    return [["label ranks", *found], ["measured alignment", *(f"{each:.2f}" for each in found.values())]]
 
-    arms = read_as(Trial, "trial-paper-12l").arms
-    kinds = dict.fromkeys(RARE_ARMS, "rare: ") | dict.fromkeys(COMMON_ARMS, "commonest: ")
-    body = [[kinds.get(arm, "") + arm, cell(each, "full"), cell(each, "two_choice")] for arm, each in arms.items()]
-    return [["arm", "full output, seed by seed", "two-choice"], *body]
+
+def trial(scoring: str) -> Rows:
+    """A cell has a figure for each seed."""
+    columns = {"before": "before", "after": "after", "usual": "with no extra episodes"}
+    columns |= {"unrivalled": "after, with other treated labels barred"} if scoring == "full" else {}
+    names = {arm: f"rare: {arm}" for arm in RARE_ARMS} | {arm: f"commonest: {arm}" for arm in COMMON_ARMS}
+    rows = [["arm", *columns.values()]]
+    for arm, seeds in read_as(Trial, "trial-paper-12l").arms.items():
+        cells = (" / ".join(f"{getattr(getattr(each, key), scoring).value:.2f}" for each in seeds) for key in columns)
+        rows.append([names.get(arm, "IWL, ten commonest classes" if arm == "iwl" else arm), *cells])
+    return rows
 
 
 def _forecast() -> Outcome:

@@ -8,6 +8,7 @@ or more, and by 0.1 more than any of its controls. The middle ranks lose less th
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -58,15 +59,24 @@ COMMON_ARMS: dict[str, Draw | None] = {"memory cannot answer": _other_classes, "
 
 @dataclass(frozen=True)
 class Change:
-    """ICL on held-out classes under one arm's labels."""
+    """ICL on held-out classes under one arm's labels.
+
+    ``usual`` is after as many steps with no extra episodes. ``unrivalled`` is ``after`` with the labels of the other
+    treated arms barred from the answer.
+    """
 
     before: Accuracy
     after: Accuracy
+    usual: Accuracy
+    unrivalled: Accuracy
 
 
 @dataclass(frozen=True)
 class Trial:
-    """``arms`` has a change for each seed. ``middle ranks`` get nothing, and show whether the training did harm."""
+    """``arms`` has a change for each seed. ``middle ranks`` get nothing, and show whether the training did harm.
+
+    ``iwl`` is on the ten commonest classes, and has no rivals barred.
+    """
 
     format: int
     steps: int
@@ -89,7 +99,7 @@ def train(model: HookedModel, extras: list[tuple[Draw, Ranks]], steps: int, seed
             advance(1)
 
 
-def run_seed(seed: int, steps: int = STEPS, episodes: int = EPISODES) -> dict[str, Change]:
+def run_seed(seed: int) -> dict[str, Change]:
     model, draws = load("omniglot-paper-12l"), RARE_ARMS | COMMON_ARMS
     bands = {
         arm: ranks[(place + seed) % len(ranks)]
@@ -97,12 +107,19 @@ def run_seed(seed: int, steps: int = STEPS, episodes: int = EPISODES) -> dict[st
         for place, arm in enumerate(arms)
     } | {"middle ranks": model.sampler.layout.middle_ranks()}
 
-    def measured() -> list[Accuracy]:
-        return [accuracy(model, Evaluation("icl", ranks), episodes, seed=1) for ranks in bands.values()]
+    extras = [(draw, bands[arm]) for arm, draw in draws.items() if draw]
+    untouched, usual = deepcopy(model), deepcopy(model)
+    train(model, extras, STEPS, seed)
+    train(usual, [], STEPS, seed)
 
-    before = measured()
-    train(model, [(draw, bands[arm]) for arm, draw in draws.items() if draw], steps, seed)
-    return dict(zip(bands, map(Change, before, measured()), strict=True))
+    def change(test: Evaluation) -> Change:
+        barred = deepcopy(model)
+        for ranks in (ranks for _, ranks in extras if test.kind == "icl" and ranks != test.ranks):
+            barred.b_U.data[list(model.sampler.layout.labels_at(ranks))] = -1e4
+        return Change(*(accuracy(each, test, EPISODES, seed=1) for each in (untouched, model, usual, barred)))
+
+    tests = {arm: Evaluation("icl", ranks) for arm, ranks in bands.items()} | {"iwl": Evaluation("iwl", (1, 10))}
+    return {arm: change(test) for arm, test in tests.items()}
 
 
 def main() -> None:

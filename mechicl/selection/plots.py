@@ -61,8 +61,9 @@ def draw_accuracy(ax: Axes, explanation: Explanation) -> None:
     two_choice, full = ([getattr(each, key) for each in explanation.findings] for key in ("two_choice", "full"))
     _points(ax, explanation, two_choice, "prefers it of two (two-choice)", TWO_CHOICE)
     _points(ax, explanation, full, "answers with it (full output)", FULL_OUTPUT)
-    above, below = ([each.value for each in series] for series in (two_choice, full))
-    ax.fill_between(range(len(full)), above, below, color="0.88", linewidth=0, label="the gap: the selection failure")
+    # Labels that were never trained are at chance, so there is no answer to select.
+    above, below = ([each.value for each in series[:-1]] for series in (two_choice, full))
+    ax.fill_between(range(len(above)), above, below, color="0.88", linewidth=0, label="the gap: the selection failure")
     ax.set(title="How often the right label wins", ylabel="share of episodes", ylim=(-0.03, 1.03))
     _key_below(ax)
 
@@ -180,7 +181,7 @@ def draw_forecast(ax: Axes, check: ForecastCheck) -> None:
     ax.vlines(check.ranks, check.forecast, check.measured, color="0.75", linewidth=1)
     ax.plot(check.ranks, check.measured, "o", color=FULL_OUTPUT, markersize=4, label="measured")
     ax.plot(check.ranks, check.forecast, "kx", markersize=5, label="forecast from the weights")
-    ax.plot(check.ranks, check.by_rank, color="0.5", label="curve fitted to rank")
+    ax.plot(check.ranks, np.clip(check.by_rank, 0, 1), color="0.5", label="curve fitted to rank")
     ax.set(xscale="log", xlabel="label rank", ylabel="full-output ICL of one label", ylim=(-0.05, 1.05))
     ax.xaxis.set_major_formatter("{x:,.0f}")
     seaborn.despine(ax=ax)

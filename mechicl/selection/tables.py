@@ -151,7 +151,7 @@ def forecast_summary(check: ForecastCheck) -> str:
         f"forecast is off by {check.forecast_error:.2f} on average. The baseline, a curve fitted to rank, is off by "
         f"{check.baseline_error:.2f}."
     )
-    said = f"{caveat(check.missed_gain)} {said}" if check.missed_gain else said
+    said = f"{caveat(check.missed_gain)} {said}" if check.missed_gain is not None else said
     if check.forecast_spearman is None or check.baseline_spearman is None:
         return f"{said} The labels are too alike for a rank correlation."
     return f"{said} Their rank correlations are {check.forecast_spearman} and {check.baseline_spearman}."

@@ -9,6 +9,7 @@ from mechicl.text import interval, print_table, print_text
 
 _MOST_ROWS = 30
 _MOST_ARROWS = {True: 30, False: 60}
+_ARROWS_ON_A_PAGE = 16
 _ROLES = ("induction", "previous-token", "same-class")
 
 
@@ -29,9 +30,9 @@ def plot_circuit(study: CircuitStudy, merge: bool = True) -> Figure:
 
 
 def plot_diagram(study: CircuitStudy) -> Figure:
-    """The diagram alone, as large as it needs to be."""
+    """The diagram alone, as large as it needs to be. It has few arrows, so as to fit a page."""
     assert study.circuit is not None
-    return study.circuit.plot(roles=_roles(study, merge=True), merge=True, most_arrows=_MOST_ARROWS[True])
+    return study.circuit.plot(roles=_roles(study, merge=True), merge=True, most_arrows=_ARROWS_ON_A_PAGE)
 
 
 def _roles(study: CircuitStudy, merge: bool) -> dict[str, list[str]]:

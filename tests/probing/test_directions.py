@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from tiny_models import build, prompts
+from tiny_models import build, build_anew, prompts
 from torch.testing import assert_close
 from transformer_lens.tools.analysis.interchange import SubspaceInterchange, run_with_intervention
 
@@ -129,7 +129,7 @@ def test_a_bad_basis_is_refused(model, unrelated):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_hook_that_feeds_one_branch_is_right_from_the_weights_and_refused_through_the_hooks():
-    lm, answers, palindromes = build("classic"), prompts()[2], torch.tensor([[3, 7, 9, 7, 3]])
+    lm, answers, palindromes = build_anew("classic"), prompts()[2], torch.tensor([[3, 7, 9, 7, 3]])
     steer = partial(probes.steer, lm, palindromes, answers[:1], direction=randn(32))
     close(steer("blocks.0.hook_resid_mid").values, steer("blocks.0.hook_attn_out", method="plain").values)
     with pytest.raises(probes.ProbeError, match="does not replace"):

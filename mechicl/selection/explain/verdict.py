@@ -123,7 +123,10 @@ def _named(finding: Finding) -> str:
 
 def _judge(finding: Finding) -> str:
     if _lacks_icl(finding):
-        return f"no in-context answer to select (two-choice {finding.two_choice.value:.2f})."
+        return (
+            f"next to no in-context answer to select (two-choice {finding.two_choice.value:.2f}), and "
+            f"{finding.outside.value:.0%} of the answers are outside the context."
+        )
     if _lacks_gap(finding):
         return f"no failure (a gap of {finding.gap.value:.2f})."
     if not finding.effects:
@@ -144,8 +147,8 @@ def _judge(finding: Finding) -> str:
             f" The intervention for {label_of(name)} closes {effect.removed.value:.0%} of the gap, and a bonus to the "
             f"context's logits at the same cost in IWL closes {effect.control.value:.0%}."
         )
-        if effect.net.low <= 0:
-            found += " It does not clearly beat the bonus, but it also raises two-choice accuracy, which no bonus can."
+    if unsure := [label_of(name) for name in names if finding.effects[name].net.low <= 0]:
+        found += f" Counted only for raising two-choice accuracy, which no bonus can: {', '.join(unsure)}."
     found = found if names else "No tested intervention does better than a flat bonus to the context's logits."
     return f"{gap} {found}{_largest(finding)}"
 
@@ -154,7 +157,7 @@ def _largest(finding: Finding) -> str:
     parts = {name: part.value for name, part in finding.shortfall.items() if name != Sum.TOTAL and part.low > 0}
     if finding.shortfall[Sum.TOTAL].low <= 0 or not parts:
         return ""
-    named = ", ".join(
-        f"{label_of(name)} {parts[name]:.1f}" for name in sorted(parts, key=lambda name: -parts[name])[:3]
-    )
-    return f" The margin is {finding.shortfall[Sum.TOTAL].value:.1f} logits short, most of all from {named}."
+    largest, total = sorted(parts, key=lambda name: -parts[name])[:3], finding.shortfall[Sum.TOTAL].value
+    named = ", ".join(f"{label_of(name)} {parts[name]:.1f}" for name in largest)
+    offset = ", which other factors partly offset" if sum(parts[name] for name in largest) > total else ""
+    return f" The margin is {total:.1f} logits short, most of all from {named}{offset}."

@@ -1,7 +1,6 @@
 """Whether the mean field holds for a model, and the labels' streams from running the model where it does not.
 
-The mean field takes the heads to carry a label from its own positions to the query. A model that also passes it back
-and forth among the other positions, as ``omniglot-paper-12l`` does, amplifies it far more than that predicts.
+It holds in the briefly trained models. ``omniglot-paper-12l`` amplifies a label far more than it predicts.
 """
 
 import warnings
@@ -29,12 +28,12 @@ def _gain(reference: Reference, of_right_labels: Vectors) -> Estimate:
 
 @once
 def missed_gain(reference: Reference) -> float | None:
-    """How many times more a label moves the query's stream than the mean field expects, if that is clearly too many."""
+    """How many times more a label moves the query's stream than the mean field expects, if clearly far from 1."""
     if not reference.induction_heads:
         return None
     field = mean_field(reference)
     gain = _gain(reference, field.mean_streams(reference.model.W_E[field.episodes.labels[:, -1]]))
-    return gain.value if gain.low > _MOST_GAIN else None
+    return gain.value if gain.low > _MOST_GAIN or gain.high < 1 / _MOST_GAIN else None
 
 
 def caveat(gain: float) -> str:
@@ -45,7 +44,7 @@ def caveat(gain: float) -> str:
 
 
 def warn_unless_it_holds(reference: Reference) -> None:
-    if gain := missed_gain(reference):
+    if (gain := missed_gain(reference)) is not None:
         warnings.warn(f"{caveat(gain)} Measure it instead, as check_forecast does.", stacklevel=4)
 
 
@@ -69,7 +68,7 @@ def measured_streams(reference: Reference) -> Vectors:
 
 def label_streams(reference: Reference) -> Vectors:
     """What each of the model's labels brings to the query's last stream, up to a constant."""
-    if missed_gain(reference):
+    if missed_gain(reference) is not None:
         return measured_streams(reference)
     return mean_field(reference).mean_streams(reference.model.W_E)
 
@@ -77,6 +76,6 @@ def label_streams(reference: Reference) -> Vectors:
 @once
 def copy_vectors(reference: Reference) -> Vectors:
     """Of all the model's labels. Measured ones include what the query's MLPs make of them."""
-    if missed_gain(reference):
+    if missed_gain(reference) is not None:
         return measured_streams(reference)
     return mean_field(reference).copy_vectors(reference.model.W_E)

@@ -52,8 +52,8 @@ def study_model(model: HookedModel, episodes: int, seed: int) -> Overview:
             say(f"Finding the circuit under {counterfactual} ...")
             with suppress(ProbeError if model.config.clamp else NoGap):
                 circuits.append(study_circuit(model, counterfactual, min(episodes, MOST_CIRCUIT_EPISODES), seed))
-    if explanation.induction_heads and any(finding.effects for finding in explanation.findings):
-        repairs = compare_repairs(reference, min(episodes, MOST_REPAIR_EPISODES), {})
     fails = any(finding.effects for finding in explanation.findings)
+    if explanation.induction_heads and fails:
+        repairs = compare_repairs(reference, min(episodes, MOST_REPAIR_EPISODES), {})
     forecast = compare_forecast(reference, _FORECAST_LABELS, min(episodes, MOST_REPAIR_EPISODES)) if fails else None
     return Overview(reference, episodes, rows, explanation, circuits, repairs, forecast)
