@@ -65,7 +65,9 @@ def trial() -> Figure:
             places = np.arange(len(arms)) + shift
             ax.bar(places, seeds.mean(axis=1), 0.34, color=colour, label=f"{when} the extra episodes")
             ax.plot(places, seeds, "k.")
-        ax.set_xticks(range(len(arms)), [arm + "\n(control)" * (place == len(arms) - 1) for place, arm in enumerate(arms)])
+        ax.set_xticks(
+            range(len(arms)), [arm + "\n(control)" * (place == len(arms) - 1) for place, arm in enumerate(arms)]
+        )
         ax.set(title=title, ylim=(0, 1))
     axes[0].set_ylabel("full-output accuracy; a dot is a seed")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
