@@ -6,6 +6,7 @@
 
 import argparse
 import json
+import os
 from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import takewhile
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from mechicl.cli.command import run as run_command
-from mechicl.config import PRESETS, Config
+from mechicl.config import PRESETS, Config, check_range
 from mechicl.data.layout import UNTRAINED, Layout
 from mechicl.episodes.evaluations import COMMONEST_PAIR, Evaluation, evaluations, icl_by_band
 from mechicl.errors import MechiclError
@@ -139,6 +140,16 @@ def restore(run: RunFolder, record: RunFolder, data: str, steps: int = STEPS_FOR
         run.write_config(config)
 
 
+def use_threads(run: RunFolder, threads: int) -> None:
+    """A resumed run takes up the threads that its state names. Another number changes the last bits of its sums."""
+    check_range("--threads", threads, 1, os.cpu_count() or 1)
+    torch.set_num_threads(threads)
+    if run.state_file.exists():
+        with run.locked():
+            tensors, notes = read_tensors(run.state_file)
+            write_tensors(run.state_file, tensors, notes | {"threads": threads})
+
+
 def train(run: RunFolder, record: RunFolder, config: Config, options: Options) -> None:
     if not run.config_file.exists() and record.model_file.exists():
         restore(run, record, config.data)
@@ -152,6 +163,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("run", type=Path, help="the run's folder, outside the repository")
     parser.add_argument("--data", default="omniglot", help="for a new folder: a copy of Omniglot, or else the download")
     parser.add_argument("--max-minutes", type=float, help="for train: save and exit after this long")
+    parser.add_argument("--threads", type=int, help="for train: go on with this many threads (default: as before)")
     parser.add_argument("--weights", action="store_true", help="for record: also the last saved weights, 9 MB")
     args = parser.parse_args(argv)
     run = RunFolder(args.run.expanduser())
@@ -160,6 +172,8 @@ def main(argv: list[str]) -> None:
     if args.action == "record":
         record_run(RunFolder.find(run.path), RECORD, args.weights)
     else:
+        if args.threads is not None:
+            use_threads(run, args.threads)
         train(run, RECORD, replace(CONFIG, data=args.data), Options(compile=True, max_minutes=args.max_minutes))
 
 

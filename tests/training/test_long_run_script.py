@@ -1,12 +1,13 @@
 import shutil
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 from mechicl.config import PRESETS
 from mechicl.model.architecture import under
 from mechicl.runs.folder import RunFolder
-from mechicl.runs.storage import read_tensors
+from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.training.options import Options
 from mechicl.training.run import resume, start
 from scripts import long_run
@@ -29,6 +30,11 @@ def test_a_run_whose_folder_is_lost_goes_on_from_its_record(tmp_path):
     (state, notes), recorded = read_tensors(again.state_file), read_tensors(record.model_file)[0]
     assert notes["step"] == 8 and state["network.transformer.W_U"].equal(recorded["unembed.W_U"])
     assert_close(under("network.encoder.", state), under("encoder.", recorded), atol=0, rtol=0)
+
+    threads = torch.get_num_threads()
+    write_tensors(again.state_file, state, notes | {"threads": threads + 1})
+    long_run.use_threads(again, threads)
+    assert read_tensors(again.state_file)[1] == notes
 
     resume(again.path, Options("cpu"), plot=False)
     assert [row.get("moments_rebuilt_at") for row in again.read_metrics()] == [None, 8, None]
