@@ -101,7 +101,7 @@ def circuit() -> Figure:
     forming.plot(_over_steps("induction", "score"), color="C2", label="best induction head")
     forming.plot(_over_steps("previous_token", "score"), color="C3", label="previous-token head")
     forming.set(title="When the heads formed", ylabel="score of the attention pattern", xlabel=_STEPS)
-    forming.legend(frameon=False)
+    forming.legend(frameon=False, loc="lower right")
     return figure
 
 

@@ -53,6 +53,11 @@ def _not_shown(sampler: Sampler, ranks: Ranks, rng: torch.Generator) -> Episodes
     return Episodes(*(torch.cat([context[:, :-1], query[:, -1:]], dim=1) for context, query in parts))
 
 
+def _usual(sampler: Sampler, ranks: Ranks, rng: torch.Generator) -> Episodes:
+    """In place of a band's extra episodes, so that a batch without them is as large."""
+    return sampler.sample("bursty", _EXTRA, rng)
+
+
 RARE_ARMS: dict[str, Draw | None] = {"copied": _own_classes, "asked for, not shown": _not_shown, "left alone": None}
 COMMON_ARMS: dict[str, Draw | None] = {"memory cannot answer": _other_classes, "memory can answer": _own_classes}
 
@@ -61,8 +66,8 @@ COMMON_ARMS: dict[str, Draw | None] = {"memory cannot answer": _other_classes, "
 class Change:
     """ICL on held-out classes under one arm's labels.
 
-    ``usual`` is after as many steps with no extra episodes. ``unrivalled`` is ``after`` with the labels of the other
-    treated arms barred from the answer.
+    ``usual`` is after as many steps with usual bursty episodes in place of the extra ones. ``unrivalled`` is ``after``
+    with the labels of the other treated arms barred from the answer.
     """
 
     before: Accuracy
@@ -110,7 +115,7 @@ def run_seed(seed: int) -> dict[str, Change]:
     extras = [(draw, bands[arm]) for arm, draw in draws.items() if draw]
     untouched, usual = deepcopy(model), deepcopy(model)
     train(model, extras, STEPS, seed)
-    train(usual, [], STEPS, seed)
+    train(usual, [(_usual, ranks) for _, ranks in extras], STEPS, seed)
 
     def change(test: Evaluation) -> Change:
         barred = deepcopy(model)

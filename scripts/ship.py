@@ -67,10 +67,6 @@ _BESIDE_THE_PAPER = """
 At this α the paper reports two-choice ICL of 0.88 under labels 0 and 1. Its IWL is 0.94 on the ten commonest classes,
 and near 0 on the rest. [Findings](../../docs/findings.md) sets the two models side by side.
 """
-_UNFINISHED = """
-**These are not the run's last weights.** [It goes on](../../docs/protocol.md#the-12-layer-run) to step 500,000,
-and those will replace them.
-"""
 _REBUILT = """
 At step {step:,} the run went on from its weights alone, and Adam's moments were rebuilt at a rate of zero.
 """
@@ -134,8 +130,7 @@ def long_run_notes(name: str, config: Config) -> str:
     if not (config.joint and config.layers == 12):
         return ""
     steps = [row.get("moments_rebuilt_at") for row in RunFolder.find(name).read_metrics()]
-    unfinished = _UNFINISHED if config.steps < PRESETS["paper"].steps else ""
-    return _BESIDE_THE_PAPER + unfinished + "".join(_REBUILT.format(step=step) for step in steps if step)
+    return _BESIDE_THE_PAPER + "".join(_REBUILT.format(step=step) for step in steps if step)
 
 
 def card(name: str, config: Config) -> str:

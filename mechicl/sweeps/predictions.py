@@ -43,7 +43,7 @@ LESSONS = (
     ),
 )
 
-# The same conditions from omniglot-paper-12l, which scored 0.33 and 0.40 on those labels when these were written.
+# The same conditions from omniglot-paper-12l. The bounds were set halfway through its run, at 0.33 and 0.40.
 _DEEP_CIRCUIT = ",".join(["ln_final", *(f"L{layer}" for layer in range(12))])
 LESSONS_12L = tuple(
     replace(

@@ -32,13 +32,14 @@ def gap(model, ranks):
 def test_it_is_the_paper_s_recipe_and_fails_at_both_ends_only(deep):
     config = deep.config
     assert (config.joint, config.init, config.copy_output, config.learning_rate) == (True, "paper", False, 3e-4)
-    assert config.steps == deep.steps_trained >= 200_000
-    assert accuracy(deep, Evaluation("iwl", (1, 10)), 400, seed=7).full.value == pytest.approx(0.94, abs=0.05)
+    assert config.steps == deep.steps_trained == 500_000
+    assert accuracy(deep, Evaluation("iwl", (1, 10)), 400, seed=7).full.value == pytest.approx(0.97, abs=0.03)
     assert min(gap(deep, (1, 10)), gap(deep, RAREST)) > 0.15 and gap(deep, MIDDLE) < 0.07
 
 
 def test_memory_chooses_among_the_context_s_labels(deep):
-    assert recall(deep, "label_only", MIDDLE, 256, 7).value > 0.85 > 0.3 > recall(deep, "iwl", MIDDLE, 256, 7).value
+    assert recall(deep, "label_only", MIDDLE, 256, 7).value == pytest.approx(0.87, abs=0.06)
+    assert recall(deep, "iwl", MIDDLE, 256, 7).value < 0.05
     found = choice(deep, MIDDLE, 256, 7)
     assert found.without_preference.value > found.two_choice.value + 0.1
     assert found.other_context.value > 0.7 > 0.6 > found.other_query.value
@@ -65,7 +66,7 @@ def check_the_best_induction_head(model):
     found_on, fresh = (mechicl.sample_episodes(model, "icl", 256, seed=seed, label_ranks=MIDDLE) for seed in (10, 11))
     assert "L5H6" in mechicl.head_roles(model, found_on)["induction"][:3]
     score = of_head(mechicl.head_scores(model, fresh, "induction"), "L5H6").select(measure="score")
-    assert score.values.item() == pytest.approx(0.4, abs=0.1)
+    assert score.values.item() == pytest.approx(0.45, abs=0.1)
 
 
 @pytest.mark.parametrize(
