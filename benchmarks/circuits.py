@@ -19,7 +19,7 @@ from benchmarks.timing import machine, now, peak_gigabytes
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.resampling import agreement
 from probes.circuits.scrutiny import profile, shares
-from probes.contrast import Contrast
+from probes.core.contrast import Contrast
 
 SIZES = (88, 330, 1055)
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)

@@ -8,7 +8,7 @@ import torch
 
 import probes
 from benchmarks.planted import Planted, pointer_circuit, pointer_prompts
-from scripts.results import RESULTS
+from study.scripts.results import RESULTS
 
 KINDS = {"one path": (False, False), "a redundant path": (True, False), "a negative head": (False, True)}
 SEEDS, PROMPTS, UPDATES = 5, 48, 100

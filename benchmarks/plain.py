@@ -6,8 +6,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechicl.config import Config
-from mechicl.episodes.batch import interleave
 from mechicl.model.architecture import Weights, sinusoids, under
+from mechicl.task.episodes import interleave
 from mechicl.training.network import Network
 
 

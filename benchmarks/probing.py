@@ -18,7 +18,7 @@ import probes
 from benchmarks.ioi import GPT2, load, sample_prompts
 from benchmarks.peer import as_edge
 from benchmarks.timing import machine, now, peak_gigabytes, race
-from mechicl.episodes.patterns import position_groups
+from mechicl.task.patterns import position_groups
 
 PAIRS, PROMPTS, STRENGTHS = 64, 8, 17
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import probes
 from benchmarks.ioi import GPT2, load
-from scripts.results import RESULTS
+from study.scripts.results import RESULTS
 
 HALF, FOUND_ON, FRESH, BEST = 24, 5, 16, 5
 

@@ -8,7 +8,6 @@ The names in ``__all__`` are the public interface.
 from probes.ablation import ablate, ablation_curve
 from probes.activation_patching import patch_activations
 from probes.attention import attention_scores
-from probes.checks import ProbeError
 from probes.circuits.circuit import Circuit
 from probes.circuits.edge_attribution_patching import attribute_edges
 from probes.circuits.edge_patching import patch_edges
@@ -23,17 +22,18 @@ from probes.copying.forecast import forecast_copying
 from probes.copying.measure import measure_copying
 from probes.copying.prompts import copying_prompts
 from probes.copying.repair import repair_copying
+from probes.core.checks import ProbeError
+from probes.core.modes import exact
+from probes.core.moments import NoGap
+from probes.core.result import Result, save_figure
+from probes.core.running import last_logits, record
 from probes.direct_logit_attribution import attribute_logits, logit_parts
 from probes.directions import patch_subspace, steer
 from probes.integrated_gradients import attribute_inputs, attribute_tokens
 from probes.lens import logit_lens
 from probes.linear_probing import linear_readouts
-from probes.modes import exact
-from probes.moments import NoGap
 from probes.ov_copying import copying_scores
 from probes.path_patching import patch_paths
-from probes.result import Result, save_figure
-from probes.running import last_logits, record
 from probes.shapley import shapley_values
 
 __all__ = [

@@ -9,16 +9,16 @@ import torch
 from jaxtyping import Bool, Float, Integer
 from torch import Generator, Tensor
 
-from probes.checks import Model, ProbeError, check_choice, check_count, checked_indices, holds
-from probes.metrics import Function, Metric
-from probes.model_facts import neurons_per_layer
-from probes.modes import probe
-from probes.moments import Mean, at_least_float32
-from probes.progress import progress
-from probes.prompts import Batch, Mask, Positions, Prompts
-from probes.result import Axes, Result
-from probes.running import run, watch
-from probes.sites import SITES, Component, parse_components
+from probes.core.checks import Model, ProbeError, check_choice, check_count, checked_indices, holds
+from probes.core.metrics import Function, Metric
+from probes.core.model_facts import neurons_per_layer
+from probes.core.modes import probe
+from probes.core.moments import Mean, at_least_float32
+from probes.core.progress import progress
+from probes.core.prompts import Batch, Mask, Positions, Prompts
+from probes.core.result import Axes, Result
+from probes.core.running import run, watch
+from probes.core.sites import SITES, Component, parse_components
 
 MODES = ("zero", "mean", "resample")
 

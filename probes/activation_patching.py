@@ -8,15 +8,15 @@ from jaxtyping import Integer
 from torch import Tensor
 
 from probes.backends.choice import choose_backend
-from probes.checks import Model, ProbeError, check_choice, checked_indices
-from probes.contrast import Contrast
-from probes.metrics import Function
-from probes.model_facts import has_mlps, key_value_heads, neurons_per_layer
-from probes.modes import probe
-from probes.progress import progress
-from probes.prompts import Mask, Positions
-from probes.result import Axes, Result
-from probes.sites import SITES, Cell
+from probes.core.checks import Model, ProbeError, check_choice, checked_indices
+from probes.core.contrast import Contrast
+from probes.core.metrics import Function
+from probes.core.model_facts import has_mlps, key_value_heads, neurons_per_layer
+from probes.core.modes import probe
+from probes.core.progress import progress
+from probes.core.prompts import Mask, Positions
+from probes.core.result import Axes, Result
+from probes.core.sites import SITES, Cell
 
 
 @probe

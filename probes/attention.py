@@ -7,15 +7,15 @@ from einops import einsum
 from jaxtyping import Bool, Integer
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, holds
-from probes.model_facts import visible_keys
-from probes.modes import probe
-from probes.moments import Mean, at_least_float32
-from probes.progress import progress
-from probes.prompts import Mask, Prompts
-from probes.result import Result
-from probes.running import watch
-from probes.sites import SITES
+from probes.core.checks import Model, ProbeError, holds
+from probes.core.model_facts import visible_keys
+from probes.core.modes import probe
+from probes.core.moments import Mean, at_least_float32
+from probes.core.progress import progress
+from probes.core.prompts import Mask, Prompts
+from probes.core.result import Result
+from probes.core.running import watch
+from probes.core.sites import SITES
 
 
 @probe

@@ -3,11 +3,11 @@
 import torch
 from einops import einsum
 
-from probes.checks import Model, check_choice
-from probes.modes import exact
-from probes.result import Result
-from probes.sites import head_names
-from probes.weights import all_heads
+from probes.core.checks import Model, check_choice
+from probes.core.modes import exact
+from probes.core.result import Result
+from probes.core.sites import head_names
+from probes.core.weights import all_heads
 
 
 @exact

@@ -5,16 +5,16 @@ from einops import einsum
 from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, check_choice, check_precision, checked_answers, holds
-from probes.model_facts import has_mlps, neurons_per_layer, norm_of, refusal, weight_and_bias
-from probes.modes import probe
-from probes.moments import Mean
-from probes.progress import progress
-from probes.prompts import Batch, Mask, Prompts
-from probes.result import Result
-from probes.running import watch
-from probes.sites import SITES
-from probes.weights import Norm
+from probes.core.checks import Model, ProbeError, check_choice, check_precision, checked_answers, holds
+from probes.core.model_facts import has_mlps, neurons_per_layer, norm_of, refusal, weight_and_bias
+from probes.core.modes import probe
+from probes.core.moments import Mean
+from probes.core.progress import progress
+from probes.core.prompts import Batch, Mask, Prompts
+from probes.core.result import Result
+from probes.core.running import watch
+from probes.core.sites import SITES
+from probes.core.weights import Norm
 
 _SITES = {"head": ("z", "mlp_out"), "neuron": ("z", "neuron"), "position": ("pattern", "v", "mlp_out")}
 _NEED = "Direct logit attribution needs logits that are a sum of the components' outputs"

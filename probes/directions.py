@@ -14,14 +14,14 @@ from torch import Generator, Tensor
 
 from probes.backends.choice import choose_backend
 from probes.backends.hooks.shifting import activation_shape
-from probes.checks import Model, ProbeError, check_count, describe, holds
-from probes.contrast import Contrast, Shifts, Sides
-from probes.metrics import Function, Metric
-from probes.modes import probe
-from probes.moments import Mean, at_least_float32
-from probes.progress import progress
-from probes.prompts import Mask, Positions, Prompts
-from probes.result import Result
+from probes.core.checks import Model, ProbeError, check_count, describe, holds
+from probes.core.contrast import Contrast, Shifts, Sides
+from probes.core.metrics import Function, Metric
+from probes.core.modes import probe
+from probes.core.moments import Mean, at_least_float32
+from probes.core.progress import progress
+from probes.core.prompts import Mask, Positions, Prompts
+from probes.core.result import Result
 
 Change = Float[Tensor, "n position width"]
 

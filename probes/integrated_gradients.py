@@ -8,14 +8,23 @@ import torch
 from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, check_count, check_differentiable, check_model, describe, holds, is_integer
-from probes.metrics import Function, Metric
-from probes.modes import probe
-from probes.moments import Mean
-from probes.progress import progress
-from probes.prompts import Mask, Positions, Prompts
-from probes.result import Result
-from probes.running import run, watch
+from probes.core.checks import (
+    Model,
+    ProbeError,
+    check_count,
+    check_differentiable,
+    check_model,
+    describe,
+    holds,
+    is_integer,
+)
+from probes.core.metrics import Function, Metric
+from probes.core.modes import probe
+from probes.core.moments import Mean
+from probes.core.progress import progress
+from probes.core.prompts import Mask, Positions, Prompts
+from probes.core.result import Result
+from probes.core.running import run, watch
 
 _TOLERANCE = 0.05
 

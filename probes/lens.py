@@ -6,16 +6,16 @@ import torch
 from jaxtyping import Float, Int, Integer
 from torch import Tensor
 
-from probes.checks import Model, check_precision, holds
-from probes.metrics import Function, Metric
-from probes.model_facts import refusal, weight_and_bias
-from probes.modes import probe
-from probes.moments import Mean
-from probes.progress import progress
-from probes.prompts import Mask, Positions, Prompts
-from probes.result import Result
-from probes.running import has_added_hooks, is_bridge, run, watch
-from probes.sites import SITES
+from probes.core.checks import Model, check_precision, holds
+from probes.core.metrics import Function, Metric
+from probes.core.model_facts import refusal, weight_and_bias
+from probes.core.modes import probe
+from probes.core.moments import Mean
+from probes.core.progress import progress
+from probes.core.prompts import Mask, Positions, Prompts
+from probes.core.result import Result
+from probes.core.running import has_added_hooks, is_bridge, run, watch
+from probes.core.sites import SITES
 
 
 @probe

@@ -8,15 +8,15 @@ import torch
 from jaxtyping import Bool, Float, Int, Integer
 from torch import Generator, Tensor
 
-from probes.checks import Model, ProbeError, check_choice, checked_indices, describe, is_integer
-from probes.model_facts import neurons_per_layer
-from probes.modes import probe
-from probes.moments import wilson
-from probes.progress import progress
-from probes.prompts import Mask, Prompts
-from probes.result import Axes, Result
-from probes.running import watch
-from probes.sites import SITES
+from probes.core.checks import Model, ProbeError, check_choice, checked_indices, describe, is_integer
+from probes.core.model_facts import neurons_per_layer
+from probes.core.modes import probe
+from probes.core.moments import wilson
+from probes.core.progress import progress
+from probes.core.prompts import Mask, Prompts
+from probes.core.result import Axes, Result
+from probes.core.running import watch
+from probes.core.sites import SITES
 
 _SITES = ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "neuron")
 _ROUNDING = 1e-5

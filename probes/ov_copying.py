@@ -4,11 +4,11 @@ import torch
 from jaxtyping import Integer
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, check_choice, holds
-from probes.model_facts import norm_of, refusal, weight_and_bias
-from probes.modes import exact
-from probes.result import Result
-from probes.weights import all_heads
+from probes.core.checks import Model, ProbeError, check_choice, holds
+from probes.core.model_facts import norm_of, refusal, weight_and_bias
+from probes.core.modes import exact
+from probes.core.result import Result
+from probes.core.weights import all_heads
 
 
 @exact

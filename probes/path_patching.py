@@ -9,15 +9,15 @@ from torch import Tensor
 
 from probes.backends.choice import choose_backend
 from probes.backends.paired_runs import Receivers
-from probes.checks import Model, ProbeError, check_choice
-from probes.contrast import Contrast
-from probes.metrics import Function
-from probes.modes import probe
-from probes.progress import progress
-from probes.prompts import Mask, Positions
-from probes.readers import readers
-from probes.result import Result
-from probes.sites import layer_parts, parse_components
+from probes.core.checks import Model, ProbeError, check_choice
+from probes.core.contrast import Contrast
+from probes.core.metrics import Function
+from probes.core.modes import probe
+from probes.core.progress import progress
+from probes.core.prompts import Mask, Positions
+from probes.core.readers import readers
+from probes.core.result import Result
+from probes.core.sites import layer_parts, parse_components
 
 
 @probe

@@ -7,7 +7,7 @@ from typing import Any
 import griffe
 from griffe2md import render_object_docs
 
-from scripts.results import ROOT
+from study.scripts.results import ROOT
 
 PAGE = ROOT / "docs" / "api.md"
 TOPICS = {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from mechicl.data.glyphs import draw_glyphs
+from mechicl.task.images.glyphs import draw_glyphs
 
 _CLASSES, _LABELS = [0, 1, 1, 0, 1, 0, 0, 1, 0], ["917", "42"]
 

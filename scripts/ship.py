@@ -10,18 +10,18 @@ from pathlib import Path
 import torch
 
 from mechicl import load
-from mechicl.analysis.accuracy import measure_accuracy
 from mechicl.config import MIN_IMAGES, PRESETS, Config, flag_of
-from mechicl.data.pixel_bank import first_ids
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.runs.matching import origin
 from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.shipped import SHIPPED
+from mechicl.studies.accuracy.study import measure_accuracy
+from mechicl.studies.accuracy.tables import accuracy_table
 from mechicl.sweeps.predictions import THE_CURE
+from mechicl.task.images.pixel_bank import first_ids
 from mechicl.training.logs import save_curves
 from mechicl.training.pretrain import embed_all
-from mechicl.views.accuracy import accuracy_table
 
 IMAGES = "omniglot-images.safetensors"
 _WHOLE_CLASSES = 100

@@ -15,7 +15,7 @@ from jaxtyping import install_import_hook
 
 # From here on, the shapes in the signatures are checked on every call. A bare GPU host lacks the checker.
 if find_spec("beartype"):
-    checked = [f"mechicl.{folder}" for folder in ("data", "episodes", "model", "analysis", "selection")]
+    checked = [f"mechicl.{folder}" for folder in ("task", "model", "studies", "training.fast")]
     # As load does, train_model gives a recurrent model under the annotation of a hooked one.
     training = {file.stem for file in Path(__file__).parents[1].glob("mechicl/training/*.py")}
     checked += [f"mechicl.training.{name}" for name in sorted(training - {"api", "user_evaluations"})]

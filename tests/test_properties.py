@@ -14,14 +14,14 @@ import mechicl
 import probes
 from mechicl import MechiclError
 from mechicl.config import Config
-from mechicl.data.characters import Characters
-from mechicl.data.layout import Layout
-from mechicl.data.pixel_bank import first_ids, images_per_class
-from mechicl.episodes.kinds import COUNTERFACTUALS, KINDS
-from mechicl.episodes.sampler import Sampler
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.seeds import stream
+from mechicl.task.images.characters import Characters
+from mechicl.task.images.pixel_bank import first_ids, images_per_class
+from mechicl.task.kinds import COUNTERFACTUALS, KINDS
+from mechicl.task.layout import Layout
+from mechicl.task.sampler import Sampler
 from mechicl.training.inputs import RunInputs
 from mechicl.training.trainer import Trainer
 

@@ -10,9 +10,9 @@ def main(argv: list[str]) -> None:
     parser.add_label_ranks()
     args = parser.parse_args(argv)
 
-    from mechicl.analysis.survey import survey_heads
+    from mechicl.studies.attention.study import survey_heads
+    from mechicl.studies.attention.views import plot_survey, show_survey
     from mechicl.text import print_text
-    from mechicl.views.heads import plot_survey, show_survey
     from probes import save_figure
 
     with opened(args) as model:

@@ -26,10 +26,10 @@ def main(argv: list[str]) -> None:
     elif args.by != "token":
         parser.note_ignored(args, "ig_steps", f"with --by {args.by}")
 
-    from mechicl.analysis.attribution import attribute
     from mechicl.model.sampling import sample_episodes
+    from mechicl.studies.attribution.study import attribute
+    from mechicl.studies.attribution.views import plot_pixels, show_attribution
     from mechicl.text import print_text
-    from mechicl.views.attribution import plot_pixels, show_attribution
     from probes import save_figure
 
     with opened(args) as model:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from mechicl.cli.command import Parser
 from mechicl.config import MAX_SEED
-from mechicl.episodes.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 from mechicl.errors import MechiclError
 from mechicl.shipped import shipped_names
 from mechicl.system import check_writable
+from mechicl.task.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 
 if TYPE_CHECKING:
     from mechicl.model.hooked import HookedModel
@@ -62,11 +62,11 @@ def figure_path(text: str) -> Path:
 @contextmanager
 def opened(args: argparse.Namespace, probing: bool = True) -> Iterator["HookedModel"]:
     """Yields the model, and fills in the flags whose defaults depend on it. A probe's refusal becomes the command's."""
-    from mechicl.data.layout import UNTRAINED
     from mechicl.devices import configure
     from mechicl.model.recurrent import RecurrentModel
     from mechicl.progress import say
     from mechicl.runs.loading import load
+    from mechicl.task.layout import UNTRAINED
     from probes import ProbeError
 
     data = getattr(args, "data", None)

@@ -4,8 +4,8 @@ import argparse
 
 from mechicl.cli.checkpoint import CheckpointParser, opened, provenance
 from mechicl.cli.command import print_json
-from mechicl.episodes.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 from mechicl.errors import MechiclError
+from mechicl.task.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 
 
 def main(argv: list[str]) -> None:
@@ -28,11 +28,11 @@ def main(argv: list[str]) -> None:
     ability = "IWL" if args.counterfactual == "swap-class" else "ICL"
     kind = "training" if args.counterfactual in OF_TRAINING_CLASSES else "held-out"
 
-    from mechicl.analysis.circuits import study_circuit
     from mechicl.model.clamps import LIFT
     from mechicl.progress import say
+    from mechicl.studies.circuit.study import study_circuit
+    from mechicl.studies.circuit.views import plot_circuit, show_circuit
     from mechicl.text import print_text
-    from mechicl.views.circuit import plot_circuit, show_circuit
     from probes import NoGap, ProbeError, save_figure
 
     with opened(args) as model:

@@ -11,9 +11,9 @@ def main(argv: list[str]) -> None:
     parser.add_number("--dial-steps", 150, 0, 10_000, "gradient steps for each candidate of the dial; 0 leaves it out")
     args = parser.parse_args(argv)
 
-    from mechicl.selection.conflict.plots import plot_conflict
-    from mechicl.selection.conflict.study import study_conflict
-    from mechicl.selection.conflict.tables import TABLES
+    from mechicl.studies.conflict.plots import plot_conflict
+    from mechicl.studies.conflict.study import study_conflict
+    from mechicl.studies.conflict.tables import TABLES
     from mechicl.text import print_table, print_text
     from probes import save_figure
 

@@ -28,11 +28,11 @@ def main(argv: list[str]) -> None:
             raise MechiclError(f"There is no file {path}: check its name.")
 
     from mechicl.devices import resolve_device
-    from mechicl.language.loading import load_language_model, read_counts, read_passages
-    from mechicl.language.plots import plot_forecasts
-    from mechicl.language.repair import compare_repairs, require_linear_logits
-    from mechicl.language.study import study_copying, vocabulary
-    from mechicl.language.tables import tables
+    from mechicl.studies.copying.loading import load_language_model, read_counts, read_passages
+    from mechicl.studies.copying.plots import plot_forecasts
+    from mechicl.studies.copying.repair import compare_repairs, require_linear_logits
+    from mechicl.studies.copying.study import study_copying, vocabulary
+    from mechicl.studies.copying.tables import tables
     from mechicl.text import print_table, print_text
     from probes import ProbeError, save_figure
 

@@ -9,9 +9,9 @@ from mechicl.cli.command import print_json
 def main(argv: list[str]) -> None:
     args = CheckpointParser("evaluate", __doc__, episodes=2000).parse_args(argv)
 
-    from mechicl.analysis.accuracy import measure_accuracy
+    from mechicl.studies.accuracy.study import measure_accuracy
+    from mechicl.studies.accuracy.tables import accuracy_table
     from mechicl.text import print_table, print_text
-    from mechicl.views.accuracy import accuracy_table
 
     with opened(args, probing=False) as model:
         rows = measure_accuracy(model, args.episodes, args.seed)

@@ -29,10 +29,10 @@ def main(argv: list[str]) -> None:
 
 
 def _explain(model: "HookedModel", args: argparse.Namespace) -> None:
-    from mechicl.selection.explain.findings import explain_failure
-    from mechicl.selection.explain.verdict import causes, counts, sole_cause, verdict
-    from mechicl.selection.plots import plot_explanation, plot_mechanism
-    from mechicl.selection.tables import accuracy_by_band, evidence_tables, methods
+    from mechicl.studies.failure.findings import explain_failure
+    from mechicl.studies.failure.plots import plot_explanation, plot_mechanism
+    from mechicl.studies.failure.tables import accuracy_by_band, evidence_tables, methods
+    from mechicl.studies.failure.verdict import causes, counts, sole_cause, verdict
     from mechicl.text import print_table, print_text
     from probes import save_figure
 
@@ -70,9 +70,9 @@ def _explain(model: "HookedModel", args: argparse.Namespace) -> None:
 
 
 def _forecast(model: "HookedModel", args: argparse.Namespace) -> None:
-    from mechicl.selection.forecast.check import check_forecast
-    from mechicl.selection.plots import plot_forecast
-    from mechicl.selection.tables import forecast_summary
+    from mechicl.studies.failure.plots import plot_forecast
+    from mechicl.studies.failure.tables import forecast_summary
+    from mechicl.studies.forecast.check import check_forecast
     from mechicl.text import print_table, print_text
     from probes import save_figure
 
@@ -92,9 +92,9 @@ def _forecast(model: "HookedModel", args: argparse.Namespace) -> None:
 
 
 def _training(_: "HookedModel", args: argparse.Namespace) -> None:
-    from mechicl.selection.dynamics.snapshots import trace_training
-    from mechicl.selection.plots import plot_history
-    from mechicl.selection.tables import history_tables
+    from mechicl.studies.failure.plots import plot_history
+    from mechicl.studies.failure.tables import history_tables
+    from mechicl.studies.history.snapshots import trace_training
     from mechicl.text import print_table, print_text
     from probes import save_figure
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from mechicl.cli.checkpoint import CheckpointParser, opened, provenance
 from mechicl.cli.command import print_json
-from mechicl.episodes.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 from mechicl.errors import MechiclError
+from mechicl.task.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 
 _SITES = "components resid_pre resid_mid resid_post attn_out mlp_out z q k v pattern neuron"
 _SCALES = "ln1_scale ln2_scale ln_final_scale"
@@ -43,12 +43,12 @@ def _parser() -> CheckpointParser:
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
 
-    from mechicl.analysis.conflicts import score_conflicts
-    from mechicl.analysis.patching import patch_site
-    from mechicl.data.layout import band_name
     from mechicl.model.sampling import sample_pairs
+    from mechicl.studies.conflict.outcomes import score_conflicts
+    from mechicl.studies.patching.study import patch_site
+    from mechicl.studies.patching.tables import show_patching
+    from mechicl.task.layout import band_name
     from mechicl.text import print_text
-    from mechicl.views.patching import show_patching
 
     with opened(args) as model:
         if args.layer is not None and not 0 <= args.layer < model.cfg.n_layers:

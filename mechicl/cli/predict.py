@@ -19,9 +19,9 @@ def main(argv: list[str]) -> None:
     else:
         parser.note_ignored(args, "out", "without --probes")
 
-    from mechicl.analysis.episode_probes import probe_episode
-    from mechicl.analysis.prediction import read_episode
-    from mechicl.views.prediction import ranked, save_probes, show_answer, show_probes
+    from mechicl.studies.prediction.episode_probes import probe_episode
+    from mechicl.studies.prediction.study import read_episode
+    from mechicl.studies.prediction.views import ranked, save_probes, show_answer, show_probes
 
     with opened(args, probing=args.probes) as model:
         episode = read_episode(model, args.episode)

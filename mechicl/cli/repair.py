@@ -20,11 +20,11 @@ def main(argv: list[str]) -> None:
     from mechicl.runs.folder import RunFolder
     from mechicl.runs.loading import load
     from mechicl.runs.saving import save
-    from mechicl.selection.plots import plot_repairs
-    from mechicl.selection.reference import Reference
-    from mechicl.selection.repair.comparison import DESCRIPTION, compare_repairs
-    from mechicl.selection.repair.rewrite import repaired
-    from mechicl.selection.tables import repairs_table, rewrite_summary
+    from mechicl.studies.failure.plots import plot_repairs
+    from mechicl.studies.failure.tables import repairs_table, rewrite_summary
+    from mechicl.studies.repair.comparison import DESCRIPTION, compare_repairs
+    from mechicl.studies.repair.rewrite import repaired
+    from mechicl.studies.shared.reference import Reference
     from mechicl.text import print_table, print_text
     from probes import save_figure
 

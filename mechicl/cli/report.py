@@ -24,9 +24,9 @@ def main(argv: list[str]) -> None:
         raise MechiclError(f"--out {args.out} is not a page's file: give a name that ends in .html.")
     check_writable(out)
 
+    from mechicl.report.overview import study_model
+    from mechicl.report.page import render
     from mechicl.runs.storage import write_bytes
-    from mechicl.views.report.overview import study_model
-    from mechicl.views.report.page import render
 
     with opened(args) as model:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -40,10 +40,10 @@ def main(argv: list[str]) -> None:
 
 def _with_pictures(model: "HookedModel", args: argparse.Namespace) -> "HookedModel":
     """The model with the data that it was trained on, if that is on this machine. Nothing is downloaded."""
-    from mechicl.data.sources import is_at_hand
     from mechicl.progress import say
+    from mechicl.report.pictures import command_for_pictures
     from mechicl.runs.loading import load
-    from mechicl.views.report.pictures import command_for_pictures
+    from mechicl.task.images.sources import is_at_hand
 
     data, why = model.config.data, "They are not on this machine."
     try:

@@ -99,7 +99,7 @@ def main(argv: list[str]) -> None:
 
     from mechicl.sweeps.own_metrics import column_of
     from mechicl.sweeps.tables import Tables
-    from mechicl.views.study_tables import as_json, draw, show
+    from mechicl.sweeps.views.tables import as_json, draw, show
 
     tables = Tables.read(results)
     figures = draw(chosen, tables, results)

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Generator, Tensor, nn
 
 from mechicl.config import Config
-from mechicl.data.characters import resize
 from mechicl.model.architecture import truncated_normal
+from mechicl.task.images.characters import resize
 
 MOMENTUM = 0.1
 STEM_CHANNELS = 64

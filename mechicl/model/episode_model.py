@@ -9,14 +9,14 @@ from jaxtyping import Float, Int
 from torch import Generator, Tensor
 
 from mechicl.config import Config
-from mechicl.data.characters import Characters, resize
-from mechicl.data.pixel_bank import PixelBank, TokenPixels
-from mechicl.episodes.batch import Episodes, interleave
-from mechicl.episodes.sampler import Sampler
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights
 from mechicl.model.encoder import Encoder
 from mechicl.model.tokens import Tokens
+from mechicl.task.episodes import Episodes, interleave
+from mechicl.task.images.characters import Characters, resize
+from mechicl.task.images.pixel_bank import PixelBank, TokenPixels
+from mechicl.task.sampler import Sampler
 
 
 class EpisodeModel(Tokens, ABC):

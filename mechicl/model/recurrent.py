@@ -9,7 +9,6 @@ from jaxtyping import Float, Int
 from torch import Generator, Tensor, nn
 
 from mechicl.config import Config
-from mechicl.episodes.batch import interleave
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import (
     EPS,
@@ -24,6 +23,7 @@ from mechicl.model.architecture import (
 from mechicl.model.cost import hidden_width
 from mechicl.model.embedding import Embed
 from mechicl.model.episode_model import EpisodeModel
+from mechicl.task.episodes import interleave
 
 # The hooked model's names for what both have.
 _SHARED = dict(W_E="embed.W_E", w_final="ln_final.w", b_final="ln_final.b", W_U="unembed.W_U", b_U="unembed.b_U")

@@ -1,13 +1,13 @@
 """Seeded episodes over a model's classes."""
 
-from mechicl.data.layout import UNTRAINED, LabelRanks, Layout, Ranks
-from mechicl.episodes.batch import Episodes
-from mechicl.episodes.counterfactuals import Pairs, counterfactual_of
-from mechicl.episodes.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
-from mechicl.episodes.sampler import Sampler
 from mechicl.errors import MechiclError
 from mechicl.model.episode_model import EpisodeModel
 from mechicl.seeds import stream
+from mechicl.task.counterfactuals import Pairs, counterfactual_of
+from mechicl.task.episodes import Episodes
+from mechicl.task.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
+from mechicl.task.layout import UNTRAINED, LabelRanks, Layout, Ranks
+from mechicl.task.sampler import Sampler
 
 
 def require_own_model(model: object) -> None:

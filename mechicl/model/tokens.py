@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from mechicl.episodes.batch import Episodes
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import ModelConfig
 from mechicl.model.embedding import Embed
+from mechicl.task.episodes import Episodes
 
 # For the memory of sampled tokens: the data, and how its images were numbered.
 _NUMBERINGS: WeakKeyDictionary[torch.UntypedStorage, tuple[str, int]] = WeakKeyDictionary()

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from mechicl.config import Config
-from mechicl.data.layout import Layout
 from mechicl.errors import MechiclError
 from mechicl.runs.images import StoredImages
 from mechicl.runs.storage import PARTIAL, read_json, read_some, write_bytes, write_json
 from mechicl.runs.version import FORMAT
 from mechicl.shipped import SHIPPED, shipped_names
 from mechicl.system import as_text, check_writable, command_line, locked
+from mechicl.task.layout import Layout
 
 _LOCK = ".lock"
 

@@ -9,11 +9,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechicl.config import Config
-from mechicl.data.characters import Characters
-from mechicl.data.layout import Layout
-from mechicl.data.pixel_bank import PixelBank
 from mechicl.model.architecture import Weights, prefixed, under
 from mechicl.runs.storage import digest_of, read_tensors, write_tensors
+from mechicl.task.images.characters import Characters
+from mechicl.task.images.pixel_bank import PixelBank
+from mechicl.task.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,7 @@ import numpy as np
 import torch
 
 from mechicl.config import Config
-from mechicl.data.sources import load_characters
 from mechicl.devices import resolve_device
-from mechicl.episodes.sampler import Sampler
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights
 from mechicl.model.haiku import from_haiku
@@ -22,6 +20,8 @@ from mechicl.model.recurrent import RecurrentModel
 from mechicl.runs.checkpoint import POSITION_CODE, Checkpoint
 from mechicl.runs.folder import check_names_a_checkpoint
 from mechicl.runs.images import StoredImages
+from mechicl.task.images.sources import load_characters
+from mechicl.task.sampler import Sampler
 
 
 @torch.inference_mode(False)

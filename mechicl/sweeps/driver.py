@@ -7,7 +7,6 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from mechicl.data.sources import fitted
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
 from mechicl.sweeps.earlier_releases import as_begun, require_one_initialisation
@@ -17,6 +16,7 @@ from mechicl.sweeps.plan import Run
 from mechicl.sweeps.store import Store
 from mechicl.sweeps.tables import Tables, record
 from mechicl.system import check_writable
+from mechicl.task.images.sources import fitted
 from mechicl.training.inputs import RunInputs
 from mechicl.training.interrupts import Stopped, on_signals
 

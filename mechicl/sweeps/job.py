@@ -15,9 +15,7 @@ from submitit.helpers import DelayedSubmission
 
 from mechicl.allocator import keep_freed_memory
 from mechicl.config import Config
-from mechicl.data.layout import UNTRAINED
 from mechicl.devices import resolve_device
-from mechicl.episodes.evaluations import COMMONEST_PAIR, Evaluation, icl_by_band
 from mechicl.errors import MechiclError
 from mechicl.model.cost import flops_per_step, parameters
 from mechicl.runs.folder import RunFolder
@@ -26,6 +24,8 @@ from mechicl.runs.storage import write_bytes, write_json
 from mechicl.sweeps.plan import key_of
 from mechicl.sweeps.store import Store
 from mechicl.system import locked
+from mechicl.task.evaluations import COMMONEST_PAIR, Evaluation, icl_by_band
+from mechicl.task.layout import UNTRAINED
 from mechicl.training.interrupts import Stopped, on_signals
 from mechicl.training.monitor import accuracies, measure
 from mechicl.training.options import Options

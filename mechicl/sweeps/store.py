@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from mechicl.config import Config
-from mechicl.data.characters import Characters
-from mechicl.data.sources import glyph_count
 from mechicl.errors import MechiclError
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.storage import read_json, read_tensors, write_json, write_tensors
 from mechicl.sweeps.plan import key_of
 from mechicl.system import locked
+from mechicl.task.images.characters import Characters
+from mechicl.task.images.sources import glyph_count
 from mechicl.training.inputs import RunInputs, characters_for
 from mechicl.training.settings import SCHEDULE
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from mechicl.config import Config, plain_number
-from mechicl.data.sources import ADAPTABLE
 from mechicl.devices import resolve_device
 from mechicl.errors import MechiclError, check_function
 from mechicl.model.hooked import HookedModel
@@ -18,6 +17,7 @@ from mechicl.runs.checkpoint import Checkpoint
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.loading import model_of
 from mechicl.system import as_path
+from mechicl.task.images.sources import ADAPTABLE
 from mechicl.training import run
 from mechicl.training.callbacks import Callbacks, Loss, OnStep
 from mechicl.training.function_clamps import FunctionClamps, HookedRunner

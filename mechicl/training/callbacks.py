@@ -9,10 +9,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.config import Config
-from mechicl.episodes.batch import Episodes
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights, initial_weights
 from mechicl.seeds import stream
+from mechicl.task.episodes import Episodes
 
 Loss = Callable[[Tensor, Episodes], Tensor]
 """From the query's logits ``[episode, output]`` and the batch, to a scalar."""

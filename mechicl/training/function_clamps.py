@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.func import functional_call
 
 from mechicl.config import Config
-from mechicl.episodes.batch import interleave
 from mechicl.model.architecture import ModelConfig, Weights, initial_weights
 from mechicl.model.clamps import Clamping
-from mechicl.model.fast_transformer import Trace
 from mechicl.model.transformer import Transformer
 from mechicl.seeds import seeded_globally, stream
+from mechicl.task.episodes import interleave
+from mechicl.training.fast.transformer import Trace
 
 _TRIAL_LOGITS = 32
 

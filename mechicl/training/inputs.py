@@ -3,11 +3,6 @@
 import torch
 
 from mechicl.config import Config
-from mechicl.data.characters import DATA_FORMAT, Characters
-from mechicl.data.layout import Layout
-from mechicl.data.pixel_bank import PixelBank, images_per_class
-from mechicl.data.sources import load_characters
-from mechicl.episodes.counterfactuals import images_needed
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights, under
 from mechicl.model.encoder import Encoder
@@ -15,6 +10,11 @@ from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.runs.matching import read_matching
 from mechicl.seeds import stream
+from mechicl.task.counterfactuals import images_needed
+from mechicl.task.images.characters import DATA_FORMAT, Characters
+from mechicl.task.images.pixel_bank import PixelBank, images_per_class
+from mechicl.task.images.sources import load_characters
+from mechicl.task.layout import Layout
 from mechicl.training.pretrain import embed_all, pretrain
 from mechicl.training.starting import check_start, read_start, start_notices
 

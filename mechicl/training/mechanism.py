@@ -9,10 +9,10 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from mechicl.episodes.batch import Episodes
-from mechicl.episodes.patterns import pattern_masks
 from mechicl.model.architecture import EPS, Weights, fold_norm
-from mechicl.model.fast_transformer import Trace
+from mechicl.task.episodes import Episodes
+from mechicl.task.patterns import pattern_masks
+from mechicl.training.fast.transformer import Trace
 
 
 def pattern_scores(passed: Trace, episodes: Episodes, pattern: str) -> Float[Tensor, "n layer head"]:

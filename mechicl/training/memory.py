@@ -3,9 +3,9 @@
 import torch
 
 from mechicl.config import Config
-from mechicl.episodes.sampler import STEPS_PER_DRAW
 from mechicl.errors import MechiclError
 from mechicl.model.cost import hidden_width, parameters
+from mechicl.task.sampler import STEPS_PER_DRAW
 
 
 def needed_bytes(config: Config, labels: int) -> dict[str, int]:

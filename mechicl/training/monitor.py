@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from mechicl.data.layout import Layout, Ranks
-from mechicl.episodes.batch import Episodes
-from mechicl.episodes.evaluations import Evaluation, Scores, evaluations
-from mechicl.episodes.sampler import Sampler
 from mechicl.model.clamps import Clamping
-from mechicl.model.fast_transformer import FastTransformer, Trace
 from mechicl.seeds import stream
+from mechicl.task.episodes import Episodes
+from mechicl.task.evaluations import Evaluation, Scores, evaluations
+from mechicl.task.layout import Layout, Ranks
+from mechicl.task.sampler import Sampler
+from mechicl.training.fast.transformer import FastTransformer, Trace
 from mechicl.training.mechanism import best_head, logit_parts, pattern_scores
 from mechicl.training.network import Network
 

@@ -13,13 +13,13 @@ from mechicl.model.architecture import Weights, initial_weights, prefixed
 from mechicl.model.clamps import Clamping
 from mechicl.model.encoder import Encoder
 from mechicl.model.fast_encoder import encode
-from mechicl.model.fast_transformer import FastTransformer, Trace
-from mechicl.model.kernels.encoder import can_encode, encode_groups
-from mechicl.model.kernels.library import Kernels
-from mechicl.model.kernels.transformer import transformer_logits
 from mechicl.model.recurrent import Recurrent
 from mechicl.runs.images import StoredImages
 from mechicl.seeds import stream
+from mechicl.training.fast.kernels.encoder import can_encode, encode_groups
+from mechicl.training.fast.kernels.library import Kernels
+from mechicl.training.fast.kernels.transformer import transformer_logits
+from mechicl.training.fast.transformer import FastTransformer, Trace
 
 
 @runtime_checkable

@@ -6,13 +6,13 @@ from jaxtyping import Float, Int
 from torch import Generator, Tensor
 
 from mechicl.config import Config
-from mechicl.data.characters import Characters
-from mechicl.data.layout import TRANSFORMS
-from mechicl.data.pixel_bank import PixelBank, TokenPixels, first_ids
 from mechicl.model.encoder import Encoder
 from mechicl.model.fast_encoder import encode
 from mechicl.progress import progress
 from mechicl.seeds import stream
+from mechicl.task.images.characters import Characters
+from mechicl.task.images.pixel_bank import PixelBank, TokenPixels, first_ids
+from mechicl.task.layout import TRANSFORMS
 
 _CLASSES_PER_STEP = 96
 _SHARPNESS = 10.0

@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 
 from mechicl.config import Config
-from mechicl.data.sources import ADAPTABLE, fitted
 from mechicl.devices import configure, resolve_device
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.matching import read_matching
 from mechicl.system import check_writable
+from mechicl.task.images.sources import ADAPTABLE, fitted
 from mechicl.training.inputs import RunInputs, characters_for
 from mechicl.training.interrupts import Stopped, on_signals
 from mechicl.training.logs import Row, describe, require_tensorboard, save_curves, tensorboard_log

@@ -3,11 +3,11 @@
 import torch
 
 from mechicl.config import Config, flag_of
-from mechicl.data.characters import Characters
-from mechicl.data.layout import Layout
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import sinusoids
 from mechicl.runs.checkpoint import POSITION_CODE, Checkpoint
+from mechicl.task.images.characters import Characters
+from mechicl.task.layout import Layout
 
 
 def read_start(config: Config) -> Checkpoint:

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechicl.model.kernels.library import compile_kernels
 from mechicl.progress import say
+from mechicl.training.fast.kernels.library import compile_kernels
 from mechicl.training.freeze_and_decay import FreezeAndDecay
 from mechicl.training.network import Network
 

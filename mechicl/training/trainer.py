@@ -12,8 +12,6 @@ import torch
 
 from mechicl.config import Config
 from mechicl.devices import has_bf16
-from mechicl.episodes.batch import Episodes
-from mechicl.episodes.sampler import STEPS_PER_DRAW, Sampler
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights, prefixed, under
 from mechicl.progress import say
@@ -21,6 +19,8 @@ from mechicl.runs.images import StoredImages
 from mechicl.runs.matching import origin
 from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.seeds import seeded_globally, stream
+from mechicl.task.episodes import Episodes
+from mechicl.task.sampler import STEPS_PER_DRAW, Sampler
 from mechicl.training.callbacks import Callbacks, call_on_step, checked_loss, label_reset
 from mechicl.training.monitor import measure, with_band_names
 from mechicl.training.network import Network, Runner

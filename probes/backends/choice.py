@@ -12,11 +12,11 @@ from probes.backends.weights import activation_patching as from_weights
 from probes.backends.weights import shifting as shifts_from_weights
 from probes.backends.weights.edge_patching import RunsFromWeights
 from probes.backends.weights.forward import WeightsModel
-from probes.checks import ProbeError, Unsupported, check_choice, check_precision
-from probes.contrast import Shifts, Sides, Sweep
-from probes.model_facts import is_parallel
-from probes.prompts import Prompts
-from probes.sites import SITES, Cell
+from probes.core.checks import ProbeError, Unsupported, check_choice, check_precision
+from probes.core.contrast import Shifts, Sides, Sweep
+from probes.core.model_facts import is_parallel
+from probes.core.prompts import Prompts
+from probes.core.sites import SITES, Cell
 
 
 class Backend(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from probes.readers import Reader
+from probes.core.readers import Reader
 
 
 @dataclass

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from probes.backends.edge_sums import EdgeSums
-from probes.metrics import Metric
-from probes.readers import Reader
+from probes.core.metrics import Metric
+from probes.core.readers import Reader
 
 Stream = Float[Tensor, "position episode d_model"]
 Trace = list[dict[str, Tensor]]

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, final
 
-from probes.checks import ProbeError, check_count
 from probes.circuits.graph import Edges, Graph, top
 from probes.circuits.scrutiny import CircuitTests
-from probes.result import Result, save_figure
+from probes.core.checks import ProbeError, check_count
+from probes.core.result import Result, save_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

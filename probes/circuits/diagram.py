@@ -16,7 +16,7 @@ from matplotlib.path import Path
 
 from probes.circuits.graph import Edge, Graph
 from probes.circuits.layout import INCH, Node, lay_out
-from probes.plots import literal
+from probes.core.plots import literal
 
 _INPUTS = {"q": "#2a9d5c", "k": "#1f6fb5", "v": "#c8412f", "": "#777777"}
 _STYLES: tuple[Any, ...] = ("-", (0, (5, 1.5)), (0, (0.5, 1)), (0, (4, 1.5, 1, 1.5)))

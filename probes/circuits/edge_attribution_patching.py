@@ -12,18 +12,18 @@ from jaxtyping import Float, Integer
 from torch import Tensor
 
 from probes.backends.paired_runs import PairedRuns
-from probes.checks import Model, check_count, check_differentiable
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.graph import Graph, ends_only
-from probes.contrast import Contrast
+from probes.core.checks import Model, check_count, check_differentiable
+from probes.core.contrast import Contrast
+from probes.core.metrics import Function
+from probes.core.modes import probe
+from probes.core.moments import Mean
+from probes.core.progress import progress
+from probes.core.prompts import Mask, Positions
+from probes.core.readers import readers
+from probes.core.result import Result
 from probes.integrated_gradients import warn_if_unconverged
-from probes.metrics import Function
-from probes.modes import probe
-from probes.moments import Mean
-from probes.progress import progress
-from probes.prompts import Mask, Positions
-from probes.readers import readers
-from probes.result import Result
 
 
 @probe

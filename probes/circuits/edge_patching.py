@@ -12,14 +12,14 @@ from torch import Tensor
 from probes.backends.choice import choose_backend
 from probes.backends.edge_sums import EdgeSums
 from probes.backends.paired_runs import End, PairedRuns
-from probes.checks import Model, ProbeError
 from probes.circuits.graph import Edges, Graph, checked_graph, ends_only
-from probes.contrast import Contrast
-from probes.metrics import Function
-from probes.modes import probe
-from probes.progress import progress
-from probes.prompts import TOKENS_PER_BATCH, Mask, Positions
-from probes.result import Result
+from probes.core.checks import Model, ProbeError
+from probes.core.contrast import Contrast
+from probes.core.metrics import Function
+from probes.core.modes import probe
+from probes.core.progress import progress
+from probes.core.prompts import TOKENS_PER_BATCH, Mask, Positions
+from probes.core.result import Result
 
 _BYTES_PER_BATCH = 700 * 10**6
 """For a vector at each of the graph's sources and destinations, for each token."""

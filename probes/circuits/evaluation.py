@@ -6,16 +6,16 @@ import numpy as np
 from jaxtyping import Integer
 from torch import Generator, Tensor
 
-from probes.checks import Model, ProbeError
 from probes.circuits.circuit import Circuit
 from probes.circuits.edge_patching import BYTES_KEPT, EdgePatcher
 from probes.circuits.graph import Graph
 from probes.circuits.scrutiny import CircuitTests, examine, warn_if_misleading
-from probes.contrast import Contrast
-from probes.metrics import Function
-from probes.modes import probe
-from probes.prompts import Mask, Positions
-from probes.result import Result
+from probes.core.checks import Model, ProbeError
+from probes.core.contrast import Contrast
+from probes.core.metrics import Function
+from probes.core.modes import probe
+from probes.core.prompts import Mask, Positions
+from probes.core.result import Result
 
 _CURVE_POINTS = 14
 

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, check_model, device_of, holds
-from probes.readers import readers
-from probes.result import Axes
-from probes.sites import layer_parts
+from probes.core.checks import Model, ProbeError, check_model, device_of, holds
+from probes.core.readers import readers
+from probes.core.result import Axes
+from probes.core.sites import layer_parts
 
 Edges = Bool[Tensor, "source destination group"]
 """A set of edges, as a mask over a graph's axes."""

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.edge_pruning import EdgeMask, surplus
 from probes.circuits.graph import Graph, places_by, top
-from probes.progress import progress
+from probes.core.progress import progress
 
 _CANDIDATES, _FEWEST_CANDIDATES = 4, 1000
 _RATE, _LAST_RATE = 0.7, 0.07

@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from probes.backends.paired_runs import End, PairedRuns
-from probes.checks import Model, check_choice
+from probes.core.checks import Model, check_choice
 
 OBJECTIVES = ("metric", "kl", "both")
 

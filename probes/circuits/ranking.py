@@ -11,7 +11,6 @@ import torch
 from jaxtyping import Int, Integer
 from torch import Generator, Tensor
 
-from probes.checks import Model, ProbeError, check_count, check_differentiable
 from probes.circuits.circuit import Circuit
 from probes.circuits.edge_attribution_patching import edge_scores
 from probes.circuits.edge_patching import EdgePatcher
@@ -20,11 +19,12 @@ from probes.circuits.nested_masks import learn_places
 from probes.circuits.objective import checked_objective
 from probes.circuits.resampling import agreement, repeats, split
 from probes.circuits.scrutiny import CircuitTests, examine, profile, shares, warn_if_misleading
-from probes.contrast import Contrast
-from probes.metrics import QUANTITIES, Function
-from probes.modes import exact, probe
-from probes.prompts import Mask, Positions
-from probes.result import Result
+from probes.core.checks import Model, ProbeError, check_count, check_differentiable
+from probes.core.contrast import Contrast
+from probes.core.metrics import QUANTITIES, Function
+from probes.core.modes import exact, probe
+from probes.core.prompts import Mask, Positions
+from probes.core.result import Result
 
 _BYTES_KEPT = 1400 * 10**6
 _NUMBERS_PER_STEP, _FEWEST_TOKENS, _MOST_TOKENS = 85_000, 110, 550

@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 from torch import Generator, Tensor
 
-from probes.checks import ProbeError, check_count
 from probes.circuits.graph import Edges
-from probes.contrast import Contrast
+from probes.core.checks import ProbeError, check_count
+from probes.core.contrast import Contrast
 
 T = TypeVar("T")
 

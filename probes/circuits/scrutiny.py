@@ -12,10 +12,10 @@ from torch import Generator, Tensor
 
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.graph import Edges, top
-from probes.metrics import QUANTITIES
-from probes.moments import Mean, NoGap, Patched, wilson
-from probes.progress import progress
-from probes.result import Axes, Result
+from probes.core.metrics import QUANTITIES
+from probes.core.moments import Mean, NoGap, Patched, wilson
+from probes.core.progress import progress
+from probes.core.result import Axes, Result
 
 HALF = 0.5
 _QUANTILES = (0.1, 0.5, 0.9)

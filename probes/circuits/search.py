@@ -10,7 +10,6 @@ import torch
 from jaxtyping import Integer
 from torch import Generator, Tensor
 
-from probes.checks import Model, ProbeError, check_count, check_differentiable
 from probes.circuits.circuit import Circuit
 from probes.circuits.edge_attribution_patching import edge_scores
 from probes.circuits.edge_patching import BYTES_KEPT, EdgePatcher
@@ -19,12 +18,13 @@ from probes.circuits.graph import Edges, Graph, places_by
 from probes.circuits.objective import checked_objective, error, is_language_model
 from probes.circuits.resampling import agreement, repeats, split
 from probes.circuits.scrutiny import HALF, examine, profile, shares, warn_if_misleading
-from probes.contrast import Contrast
-from probes.metrics import Function
-from probes.modes import probe
-from probes.moments import NoGap
-from probes.progress import progress
-from probes.prompts import Mask, Positions
+from probes.core.checks import Model, ProbeError, check_count, check_differentiable
+from probes.core.contrast import Contrast
+from probes.core.metrics import Function
+from probes.core.modes import probe
+from probes.core.moments import NoGap
+from probes.core.progress import progress
+from probes.core.prompts import Mask, Positions
 
 _TOKENS_PER_STEP = 550
 _STEPS_PER_TRIAL = 2

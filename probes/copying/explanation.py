@@ -9,16 +9,16 @@ from torch import Generator, Tensor
 
 from probes.ablation import ablation_curve
 from probes.attention import attention_scores
-from probes.checks import Model, ProbeError, check_choice, check_count
 from probes.copying.factors import FACTORS, SOURCES, Factoring, margin
 from probes.copying.measure import MEASURES
 from probes.copying.prompts import CopyingPrompts, CopyingTest, Ids
-from probes.modes import exact
-from probes.moments import Mean, wilson
-from probes.progress import progress
-from probes.result import Result
+from probes.core.checks import Model, ProbeError, check_choice, check_count
+from probes.core.modes import exact
+from probes.core.moments import Mean, wilson
+from probes.core.progress import progress
+from probes.core.result import Result
+from probes.core.sites import head_names
 from probes.shapley import shapley_values
-from probes.sites import head_names
 
 _LEAST_SCORE, _CONTROLS, _FEW = 0.1, 3, 64
 

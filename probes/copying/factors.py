@@ -16,13 +16,13 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from probes.checks import Model, check_precision, holds
 from probes.copying.measure import outcomes
 from probes.copying.prompts import CopyingPrompts
-from probes.model_facts import has_mlps, norm_of, refusal, weight_and_bias
-from probes.running import watch
-from probes.sites import SITES, parse_components
-from probes.weights import AttentionWeights, Norm
+from probes.core.checks import Model, check_precision, holds
+from probes.core.model_facts import has_mlps, norm_of, refusal, weight_and_bias
+from probes.core.running import watch
+from probes.core.sites import SITES, parse_components
+from probes.core.weights import AttentionWeights, Norm
 
 FACTORS = (
     *("attention", "copy length", "alignment", "output norm", "final scale"),

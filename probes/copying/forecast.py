@@ -12,12 +12,12 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Generator, Tensor
 
-from probes.checks import Model, device_of
 from probes.copying.mean_field import MeanField
 from probes.copying.prompts import CopyingTest, Ids
-from probes.model_facts import refusal, weight_and_bias
-from probes.modes import exact
-from probes.progress import progress
+from probes.core.checks import Model, device_of
+from probes.core.model_facts import refusal, weight_and_bias
+from probes.core.modes import exact
+from probes.core.progress import progress
 
 _TOKENS_AT_ONCE, _NOISES = 256, 128
 _RIVALS_PER_TOKEN, _RIVALS_PER_PROMPT = 24, 16

@@ -21,11 +21,11 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from probes.checks import check_precision
 from probes.copying.prompts import CopyingPrompts, CopyingTest
-from probes.model_facts import refusal
-from probes.running import Edit, watch
-from probes.sites import SITES
+from probes.core.checks import check_precision
+from probes.core.model_facts import refusal
+from probes.core.running import Edit, watch
+from probes.core.sites import SITES
 
 _SHARED, _ATTENTIONS = 256, 32
 _STREAMS = 2

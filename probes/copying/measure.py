@@ -4,13 +4,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Generator, Tensor
 
-from probes.checks import Model, check_count
 from probes.copying.prompts import CopyingTest, Ids
-from probes.modes import exact
-from probes.moments import wilson
-from probes.progress import progress
-from probes.result import Result
-from probes.running import run
+from probes.core.checks import Model, check_count
+from probes.core.modes import exact
+from probes.core.moments import wilson
+from probes.core.progress import progress
+from probes.core.result import Result
+from probes.core.running import run
 
 MEASURES = ("two_choice", "full", "outside")
 

@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Generator, Tensor
 
-from probes.checks import Model, ProbeError, check_count, check_model, describe, device_of, holds, is_integer
-from probes.model_facts import visible_keys
-from probes.modes import exact
-from probes.prompts import TOKENS_PER_BATCH
+from probes.core.checks import Model, ProbeError, check_count, check_model, describe, device_of, holds, is_integer
+from probes.core.model_facts import visible_keys
+from probes.core.modes import exact
+from probes.core.prompts import TOKENS_PER_BATCH
 
 Ids = Iterable[int] | Tensor | int
 

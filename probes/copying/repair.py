@@ -4,13 +4,13 @@ import torch
 from jaxtyping import Float, Integer
 from torch import Generator, Tensor
 
-from probes.checks import Model, ProbeError, checked_tokens
 from probes.copying.forecast import Forecaster
 from probes.copying.prompts import CopyingTest, Ids
-from probes.modes import probe
-from probes.prompts import TOKENS_PER_BATCH
-from probes.running import watch
-from probes.sites import SITES
+from probes.core.checks import Model, ProbeError, checked_tokens
+from probes.core.modes import probe
+from probes.core.prompts import TOKENS_PER_BATCH
+from probes.core.running import watch
+from probes.core.sites import SITES
 
 _RIDGE, _MENDED_SHARE = 0.05, 0.8
 

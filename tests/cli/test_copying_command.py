@@ -8,7 +8,7 @@ from transformers import GPT2Config, PreTrainedTokenizerFast
 
 from benchmarks.planted import copier
 from mechicl import MechiclError
-from mechicl.language.repair import require_linear_logits
+from mechicl.studies.copying.repair import require_linear_logits
 
 WORDS = [*(f"w{index}" for index in range(22)), "[bold]\x1b[2J$", "<end>"]
 SMALL = "--model", "my model", "--tokens", 24, "--prompts", 4

@@ -2,13 +2,13 @@ import re
 
 import pytest
 
-from scripts.tables import PAGES, ROOT, filled
+from study.scripts.tables import PAGES, ROOT, filled
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_a_page_s_tables_are_current_and_its_links_lead_somewhere(path):
     text = path.read_text(encoding="utf-8")
-    assert filled(text) == text, "run python -m scripts.tables"
+    assert filled(text) == text, "run python -m study.scripts.tables"
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         target = path.parent / file if file else path
         assert target.exists()

@@ -10,8 +10,8 @@ import probes
 from mechicl import MechiclError
 from mechicl.model.clamps import Clamping
 from mechicl.model.cost import parameters
-from mechicl.model.fast_transformer import FastTransformer
 from mechicl.seeds import stream
+from mechicl.training.fast.transformer import FastTransformer
 
 
 def clamped(model, clamp):

@@ -14,8 +14,8 @@ from mechicl.config import PRESETS
 from mechicl.model.architecture import initial_weights, prefixed
 from mechicl.model.encoder import Encoder, max_pool, same_padding
 from mechicl.model.fast_encoder import encode
-from mechicl.model.fast_transformer import FastTransformer
 from mechicl.seeds import stream
+from mechicl.training.fast.transformer import FastTransformer
 from mechicl.training.inputs import RunInputs
 
 

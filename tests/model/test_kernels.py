@@ -10,10 +10,10 @@ from torch.testing import assert_close
 
 from mechicl.config import PRESETS
 from mechicl.model.encoder import Encoder
-from mechicl.model.kernels.encoder import encode_groups
-from mechicl.model.kernels.library import compile_kernels
-from mechicl.model.kernels.transformer import transformer_logits
 from mechicl.seeds import stream
+from mechicl.training.fast.kernels.encoder import encode_groups
+from mechicl.training.fast.kernels.library import compile_kernels
+from mechicl.training.fast.kernels.transformer import transformer_logits
 from mechicl.training.inputs import RunInputs
 from mechicl.training.network import Network
 from mechicl.training.trainer import Trainer

@@ -1,8 +1,8 @@
 """One call of each probe that needs no value back from the device."""
 
 import probes
-from mechicl.analysis.heads import head_scores
-from mechicl.episodes.patterns import position_groups
+from mechicl.studies.shared.heads import head_scores
+from mechicl.task.patterns import position_groups
 
 
 def every_probe(model, pairs):

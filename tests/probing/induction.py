@@ -10,11 +10,11 @@ import torch
 
 import mechicl
 from mechicl.config import Config
-from mechicl.data.layout import Layout
-from mechicl.episodes.sampler import Sampler
 from mechicl.model.architecture import initial_weights, prefixed
 from mechicl.model.encoder import Encoder
 from mechicl.seeds import stream
+from mechicl.task.layout import Layout
+from mechicl.task.sampler import Sampler
 
 PREVIOUS, INDUCTION = "L0H2", "L1H5"
 CLASS, LABEL, PREVIOUS_CLASS, OUTPUT = 2, 8, 14, 20

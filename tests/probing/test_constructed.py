@@ -7,8 +7,8 @@ from induction import INDUCTION, PREVIOUS
 
 import mechicl
 import probes
-from mechicl.analysis.circuits import study_circuit
-from mechicl.analysis.heads import head_roles, head_scores, of_head
+from mechicl.studies.circuit.study import study_circuit
+from mechicl.studies.shared.heads import head_roles, head_scores, of_head
 
 
 @pytest.fixture(scope="module")

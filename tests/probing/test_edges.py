@@ -5,7 +5,7 @@ from transformer_lens.tools.analysis.attribution_patching import EdgeAttribution
 
 import probes
 from benchmarks.peer import as_edge
-from mechicl.episodes.patterns import position_groups
+from mechicl.task.patterns import position_groups
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from transformer_lens import patching
 
 import mechicl
 import probes
-from probes.sites import SITES
+from probes.core.sites import SITES
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import probes
-from probes.moments import Mean
+from probes.core.moments import Mean
 
 
 def test_frames_json_and_selection(model, unrelated):

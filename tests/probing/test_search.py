@@ -6,9 +6,9 @@ from torch.testing import assert_close
 
 import mechicl
 import probes
-from mechicl.episodes.patterns import position_groups
+from mechicl.task.patterns import position_groups
 from probes.circuits.edge_patching import EdgePatcher
-from probes.contrast import Contrast
+from probes.core.contrast import Contrast
 
 
 @pytest.fixture(scope="module")

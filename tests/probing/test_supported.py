@@ -1,7 +1,7 @@
 """Every probe on every tiny architecture: it gives a plain reference's value, or refuses.
 
-What is refused is stored in docs/results/architectures.json, which fills the table in docs/probes.md. After a change,
-run this file with MECHICL_RECORD=1 and -n0 -m slow, and then python -m scripts.tables.
+What is refused is stored in study/results/architectures.json, which fills the table in docs/probes.md. After a change,
+run this file with MECHICL_RECORD=1 and -n0 -m slow, and then python -m study.scripts.tables.
 """
 
 import json
@@ -15,7 +15,7 @@ from tiny_models import ARCHITECTURES, AWKWARD, build, prompts
 from torch.testing import assert_close
 
 import probes
-from scripts.results import RESULTS
+from study.scripts.results import RESULTS
 
 STORED = RESULTS / "architectures.json"
 CLEAN, CORRUPT, ANSWERS = prompts()

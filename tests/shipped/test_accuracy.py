@@ -2,12 +2,12 @@ import pytest
 from torch.testing import assert_close
 
 import mechicl
-from mechicl.analysis.accuracy import accuracy
-from mechicl.data.download import OMNIGLOT_HASHES
-from mechicl.data.files import read_characters
-from mechicl.episodes.evaluations import Evaluation
-from mechicl.episodes.kinds import KINDS
 from mechicl.shipped import SHIPPED
+from mechicl.studies.accuracy.study import accuracy
+from mechicl.task.evaluations import Evaluation
+from mechicl.task.images.download import OMNIGLOT_HASHES
+from mechicl.task.images.files import read_characters
+from mechicl.task.kinds import KINDS
 
 NAMES = {"omniglot-zipf": (12, 1.0), "omniglot-zipf-2l": (2, 1.0), "omniglot-uniform": (12, 0.0)}
 NAMES |= {"omniglot-paper-28": (2, 1.0), "omniglot-tied": (2, 1.0), "omniglot-paper-12l": (12, 1.0)}

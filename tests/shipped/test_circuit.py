@@ -8,12 +8,12 @@ import torch
 
 import mechicl
 import probes
-from mechicl.analysis.heads import of_head
-from mechicl.episodes.patterns import position_groups
 from mechicl.model.architecture import initial_weights
 from mechicl.seeds import stream
+from mechicl.studies.shared.heads import of_head
+from mechicl.task.patterns import position_groups
 
-RESULTS = Path(__file__).parents[2] / "docs" / "results"
+RESULTS = Path(__file__).parents[2] / "study" / "results"
 RANKS = (800, 1200)
 LAYER_1 = {f"L1H{head}" for head in range(8)}
 PINNED = {

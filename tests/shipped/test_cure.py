@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mechicl
-from mechicl.selection.explain.shared_map import shared_map
+from study.scripts.shared_map import shared_map
 
 BANDS = [(1, 10), (11, 100), (101, 400), (800, 1200), (3000, 5000), (12_701, 12_800), "untrained"]
 

@@ -1,15 +1,15 @@
-"""The figures that docs/results.md gives for the briefly trained models, on other episodes than its own."""
+"""The figures that study/methods.md gives for the briefly trained models, on other episodes than its own."""
 
 import pytest
 import torch
 
 import mechicl
-from mechicl.selection.explain.findings import study_band
-from mechicl.selection.explain.verdict import causes, sole_cause
-from mechicl.selection.reference import Reference
+from mechicl.studies.failure.findings import study_band
+from mechicl.studies.failure.verdict import causes, sole_cause
+from mechicl.studies.shared.reference import Reference
 from mechicl.sweeps.tables import Tables
-from mechicl.views.predictions import prediction_table
-from scripts.results import RESULTS
+from mechicl.sweeps.views.predictions import prediction_table
+from study.scripts.results import RESULTS
 
 
 @torch.no_grad()

@@ -1,19 +1,19 @@
-"""What docs/findings.md says of omniglot-paper-12l, on other episodes than its own."""
+"""What study/README.md says of omniglot-paper-12l, on other episodes than its own."""
 
 import pytest
 import torch
 
 import mechicl
 import probes
-from mechicl.analysis.accuracy import accuracy
-from mechicl.analysis.heads import of_head
-from mechicl.episodes.evaluations import Evaluation
 from mechicl.model.architecture import initial_weights
 from mechicl.seeds import stream
-from mechicl.selection.forecast.copy_vectors import mean_field
-from mechicl.selection.forecast.fidelity import measured_streams, missed_gain
-from mechicl.selection.reference import Reference
-from scripts.paper_study import choice, recall
+from mechicl.studies.accuracy.study import accuracy
+from mechicl.studies.forecast.copy_vectors import mean_field
+from mechicl.studies.forecast.fidelity import measured_streams, missed_gain
+from mechicl.studies.shared.heads import of_head
+from mechicl.studies.shared.reference import Reference
+from mechicl.task.evaluations import Evaluation
+from study.scripts.paper_study import choice, recall
 
 NAME, MIDDLE, RAREST = "omniglot-paper-12l", (800, 1200), (12_701, 12_800)
 

@@ -7,7 +7,7 @@ import pytest
 
 from mechicl.sweeps.dynamics import with_dynamics
 from mechicl.sweeps.tables import Tables
-from mechicl.views.dynamics import onset_table
+from mechicl.sweeps.views.dynamics import onset_table
 
 STEPS = [10, 20, 30, 40, 50]
 

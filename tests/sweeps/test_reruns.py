@@ -17,7 +17,7 @@ from mechicl.sweeps.tables import Tables
 from mechicl.training.inputs import RunInputs
 from mechicl.training.trainer import Trainer
 
-RESULTS = Path(__file__).parents[2] / "docs" / "results"
+RESULTS = Path(__file__).parents[2] / "study" / "results"
 TABLES, STUDIES, CPU = Tables.read(RESULTS), studies("quick"), torch.device("cpu")
 FOLDERS = {"lessons": "lessons", "lessons-12l": "lessons-12l"} | dict.fromkeys(CURE_STUDIES, "cure")
 

@@ -22,7 +22,7 @@ from mechicl.runs.storage import read_tensors
 from mechicl.seeds import stream
 from mechicl.training.inputs import RunInputs
 from mechicl.training.trainer import Trainer, learning_rate, wants_bf16
-from probes.running import run
+from probes.core.running import run
 
 SMOKE, CPU = PRESETS["smoke"], torch.device("cpu")
 RECIPES = {"frozen": {}, "joint": {"joint": True, "noise": 0.1, "labels_per_class": 2}}

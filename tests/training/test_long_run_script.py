@@ -10,7 +10,7 @@ from mechicl.runs.folder import RunFolder
 from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.training.options import Options
 from mechicl.training.run import resume, start
-from scripts import long_run
+from study.scripts import long_run
 
 TINY = {"data": "glyphs", "classes": 16, "heldout_characters": 2, "layers": 1, "batch_size": 4, "image_size": 16}
 CONFIG = PRESETS["paper-28"].override(TINY | {"steps": 12, "eval_every": 4, "eval_episodes": 4, "snapshots": 3})

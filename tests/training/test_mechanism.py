@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mechicl
-from mechicl.model.fast_transformer import FastTransformer
+from mechicl.training.fast.transformer import FastTransformer
 from mechicl.training.mechanism import best_head, logit_parts, pattern_scores
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probes.checks import Model, ProbeError, holds
-from probes.contrast import Sides, Sweep
-from probes.model_facts import refusal
-from probes.running import run, watch
-from probes.sites import SITES, Cell
+from probes.core.checks import Model, ProbeError, holds
+from probes.core.contrast import Sides, Sweep
+from probes.core.model_facts import refusal
+from probes.core.running import run, watch
+from probes.core.sites import SITES, Cell
 
 
 def patch_cells(model: Model, sides: Sides, site: str, cells: list[Cell], advance: Callable[[int], Any]) -> Sweep:

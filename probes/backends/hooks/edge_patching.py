@@ -18,16 +18,16 @@ from torch import Tensor
 from probes.backends.edge_sums import EdgeSums
 from probes.backends.hooks.forward import trace_run
 from probes.backends.paired_runs import End, PairedRuns, Receivers, Stream, take
-from probes.checks import Model, Unsupported, holds
-from probes.contrast import Sides
-from probes.metrics import Metric
-from probes.model_facts import is_parallel, key_value_heads, refusal, weight_and_bias
-from probes.modes import full_precision
-from probes.prompts import Prompts
-from probes.readers import Reader, readers
-from probes.running import Edit, run
-from probes.sites import SITES
-from probes.weights import for_each_head
+from probes.core.checks import Model, Unsupported, holds
+from probes.core.contrast import Sides
+from probes.core.metrics import Metric
+from probes.core.model_facts import is_parallel, key_value_heads, refusal, weight_and_bias
+from probes.core.modes import full_precision
+from probes.core.prompts import Prompts
+from probes.core.readers import Reader, readers
+from probes.core.running import Edit, run
+from probes.core.sites import SITES
+from probes.core.weights import for_each_head
 
 _NEED = "Paths and edges need a stream that is the sum of the heads' and MLPs' outputs, each read through a norm"
 

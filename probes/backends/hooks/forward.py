@@ -4,10 +4,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes.backends.paired_runs import Trace
-from probes.checks import Model
-from probes.model_facts import has_mlps, is_parallel
-from probes.running import watch
-from probes.sites import SITES
+from probes.core.checks import Model
+from probes.core.model_facts import has_mlps, is_parallel
+from probes.core.running import watch
+from probes.core.sites import SITES
 
 
 def trace_run(

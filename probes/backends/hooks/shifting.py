@@ -9,10 +9,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes.backends.hooks.activation_patching import require_patchable
-from probes.checks import Model, ProbeError, holds
-from probes.contrast import Shifts, Sides, Sweep
-from probes.running import is_bridge, run, watch
-from probes.sites import site_of
+from probes.core.checks import Model, ProbeError, holds
+from probes.core.contrast import Shifts, Sides, Sweep
+from probes.core.running import is_bridge, run, watch
+from probes.core.sites import site_of
 
 
 def shift(model: Model, sides: Sides, hook: str, shifts: Shifts, advance: Callable[[int], Any]) -> Sweep:

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from probes.backends.weights.forward import Stream, Trace, WeightsModel, after, end_of
 from probes.backends.weights.resumed_attention import ResumedAttention
-from probes.contrast import Sides, Sweep
-from probes.sites import SITES, Cell
+from probes.core.contrast import Sides, Sweep
+from probes.core.sites import SITES, Cell
 
 _ROWS_PER_PACK, _WIDTH_OF_PACK = 12_000, 64
 """A wider model's packs have fewer rows, down to an eighth as many."""

@@ -13,8 +13,8 @@ from torch import Tensor
 from probes.backends.edge_sums import EdgeSums
 from probes.backends.paired_runs import End, PairedRuns, Receivers, Stream, take
 from probes.backends.weights.forward import WeightsModel, after
-from probes.contrast import Sides
-from probes.readers import Reader, readers
+from probes.core.contrast import Sides
+from probes.core.readers import Reader, readers
 
 
 class RunsFromWeights(PairedRuns):

@@ -13,12 +13,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes.backends.weights.rotary import Rotary
-from probes.checks import Model, Unsupported, check_precision, holds
-from probes.metrics import Metric
-from probes.model_facts import has_mlps, is_parallel, key_value_heads, norm_of, weight_and_bias
-from probes.modes import full_precision
-from probes.running import first_stream, has_hooks, run
-from probes.weights import AttentionWeights, MlpWeights, Norm
+from probes.core.checks import Model, Unsupported, check_precision, holds
+from probes.core.metrics import Metric
+from probes.core.model_facts import has_mlps, is_parallel, key_value_heads, norm_of, weight_and_bias
+from probes.core.modes import full_precision
+from probes.core.running import first_stream, has_hooks, run
+from probes.core.weights import AttentionWeights, MlpWeights, Norm
 
 Stream = Float[Tensor, "position episode d_model"]
 Heads = Float[Tensor, "position episode head d_head"]

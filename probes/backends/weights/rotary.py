@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from probes.checks import Model, Unsupported, holds
+from probes.core.checks import Model, Unsupported, holds
 
 
 class Rotary(NamedTuple):

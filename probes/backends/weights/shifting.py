@@ -11,8 +11,8 @@ from torch import Tensor
 
 from probes.backends.weights.activation_patching import landing, read, sweep
 from probes.backends.weights.forward import WeightsModel
-from probes.contrast import Shifts, Sides, Sweep
-from probes.sites import site_of
+from probes.core.contrast import Shifts, Sides, Sweep
+from probes.core.sites import site_of
 
 
 def reaches(hook: str) -> bool:

@@ -1,0 +1,59 @@
+"""Every study of one model, as the report shows them."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from mechicl.model.hooked import HookedModel
+from mechicl.progress import say
+from mechicl.studies.accuracy.study import Accuracy, accuracy, beyond_the_bands
+from mechicl.studies.circuit.study import CircuitStudy, study_circuit
+from mechicl.studies.failure.findings import Explanation, Finding, explain, has_icl
+from mechicl.studies.forecast.check import ForecastCheck, compare_forecast
+from mechicl.studies.repair.comparison import Repairs, compare_repairs
+from mechicl.studies.shared.reference import Reference
+from mechicl.task.evaluations import icl_by_band
+from mechicl.task.layout import UNTRAINED
+from probes import NoGap, ProbeError
+
+# The searches and the repairs run the model many times, so they get fewer episodes.
+MOST_CIRCUIT_EPISODES, MOST_REPAIR_EPISODES = 70, 128
+_FORECAST_LABELS = 32
+
+
+@dataclass(frozen=True)
+class Overview:
+    reference: Reference
+    episodes: int
+    accuracy: list[Accuracy]
+    explanation: Explanation
+    circuits: list[CircuitStudy]
+    repairs: Repairs | None
+    forecast: ForecastCheck | None
+
+    @property
+    def worst(self) -> Finding | None:
+        """The trained band with the widest gap, among those that fail."""
+        failing = (finding for finding in self.explanation.findings[:-1] if finding.effects)
+        return max(failing, key=lambda finding: finding.gap.value, default=None)
+
+
+def study_model(model: HookedModel, episodes: int, seed: int) -> Overview:
+    reference = Reference(model, seed)
+    explanation, circuits, repairs = explain(reference, episodes), [], None
+    # The bands' accuracies are the explanation's, so that the page has one value for each.
+    rows = [
+        Accuracy("icl", band.ranks or UNTRAINED, found.two_choice, found.full, found.outside)
+        for band, found in zip((*reference.bands, reference.untrained), explanation.findings, strict=True)
+    ]
+    others = (test for test in beyond_the_bands(reference.layout) if test not in icl_by_band(reference.layout).values())
+    rows += [accuracy(model, test, episodes, seed + 1) for test in others]
+    if any(has_icl(finding.two_choice) for finding in explanation.findings):
+        for counterfactual in ("swap-labels", "swap-images"):
+            say(f"Finding the circuit under {counterfactual} ...")
+            with suppress(ProbeError if model.config.clamp else NoGap):
+                circuits.append(study_circuit(model, counterfactual, min(episodes, MOST_CIRCUIT_EPISODES), seed))
+    fails = any(finding.effects for finding in explanation.findings)
+    if explanation.induction_heads and fails:
+        repairs = compare_repairs(reference, min(episodes, MOST_REPAIR_EPISODES), {})
+    forecast = compare_forecast(reference, _FORECAST_LABELS, min(episodes, MOST_REPAIR_EPISODES)) if fails else None
+    return Overview(reference, episodes, rows, explanation, circuits, repairs, forecast)

@@ -1,0 +1,1 @@
+"""A model's accuracies, by the rank of the labels."""

@@ -1,0 +1,1 @@
+"""A model's circuit of edges, and its tests."""

@@ -1,0 +1,99 @@
+"""A natural experiment in a finished run: rare labels of like rank drew different episodes, by chance alone.
+
+A run's episodes depend only on its seed, so they can be drawn again and counted.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechicl.progress import progress
+from mechicl.runs.checkpoint import Checkpoint
+from mechicl.studies.forecast.copy_vectors import mean_field
+from mechicl.studies.forecast.fidelity import copy_vectors
+from mechicl.studies.shared.intervals import Estimate
+from mechicl.studies.shared.keys import Role
+from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.unembedding import folded_unembedding
+from mechicl.training.trainer import Trainer
+
+_COUNTED = Role.COPIED, Role.RECALLED, Role.DISTRACTOR
+_LEAST_LABELS, _LEAST_IN_A_GROUP = 100, 20
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """The logit that each label of the rarer half gets from its copy vector, regressed on its counts and its frequency.
+
+    ``worth[when][role]`` is the logits that one more such episode brings, ``before`` or ``after`` the step ``onset`` at
+    which the induction score reached half its best. ``explained`` is the share of the variance, and ``control`` is the
+    same for the episodes of another seed. ``by_count`` is the mean logit by how often a label was copied after
+    the onset.
+    """
+
+    labels: int
+    onset: int
+    worth: dict[str, dict[str, Estimate]]
+    explained: float
+    control: float
+    by_count: dict[int, float]
+
+
+def count_exposure(reference: Reference, stored: Checkpoint) -> Exposure | None:
+    """None if the run took no steps of its own, or has too few labels."""
+    layout, steps = reference.layout, int(stored.notes.get("step", stored.config.steps))
+    if not steps or (half := layout.trained_labels // 2) < _LEAST_LABELS:
+        return None
+    scores = {row["step"]: row.get("induction") or 0 for row in stored.folder.read_metrics() if row["step"] <= steps}
+    risen = [step for step, value in scores.items() if value >= max(scores.values()) / 2 > 0]
+    # The score was last seen low at the row before.
+    onset = max((step for step in scores if risen and step < risen[0]), default=0)
+    scale = mean_field(reference).final.square().mean(dim=1).sqrt().mean()
+    logits = (
+        ((copy_vectors(reference) * folded_unembedding(reference.model)[0]).sum(dim=1) / scale)[:half].cpu().double()
+    )
+    frequency = (layout.trained - torch.arange(half) // layout.labels_per_class).double() ** -stored.config.alpha
+    other = replace(stored, config=replace(stored.config, seed=stored.config.seed ^ 1))
+    with progress("Drawing the run's episodes again", None):
+        counts, by_chance = (_counts(run, steps, onset)[..., :half] for run in (stored, other))
+    (slopes, explained), control = (_regression(each.flatten(0, 1), frequency, logits) for each in (counts, by_chance))
+    worth: dict[str, dict[str, Estimate]] = {
+        when: {role: slopes[3 * row + column] for column, role in enumerate(_COUNTED) if counts[row, column].any()}
+        for row, when in enumerate(("before", "after"))
+    }
+    groups = {int(count): logits[counts[1, 0] == count] for count in counts[1, 0].unique()}
+    by_count = {count: group.mean().item() for count, group in groups.items() if len(group) >= _LEAST_IN_A_GROUP}
+    return Exposure(half, onset, worth, explained, control[1], by_count)
+
+
+def _counts(stored: Checkpoint, steps: int, onset: int) -> Float[Tensor, "2 role label"]:
+    """How many episodes gave each label each role, before and after the onset."""
+    trainer, size = Trainer(stored.config, stored.images, torch.device("cpu")), stored.config.batch_size
+    trainer.steps_before = stored.notes.get("steps_before", 0)
+    counts, seen, number = torch.zeros(2, len(_COUNTED), trainer.sampler.layout.labels).double(), 0, 0
+    while seen < steps * size:
+        labels = trainer.draw(number).labels[: steps * size - seen]
+        late = (seen + torch.arange(len(labels)) >= onset * size).long()
+        context, answer = labels[:, :-1], labels[:, -1:]
+        first = (context[:, :, None] == context[:, None]).tril(-1).sum(dim=2) == 0
+        rows, slots = (first & (context != answer)).nonzero().T
+        one = counts.new_ones(())
+        counts.index_put_((late, (context != answer).all(dim=1).long(), answer[:, 0]), one, accumulate=True)
+        counts[:, 2].index_put_((late[rows], context[rows, slots]), one, accumulate=True)
+        seen, number = seen + len(labels), number + 1
+    return counts
+
+
+def _regression(
+    counts: Float[Tensor, "kind label"], frequency: Float[Tensor, " label"], logits: Float[Tensor, " label"]
+) -> tuple[list[Estimate], float]:
+    """Least squares, with White's intervals, which allow for the greater spread of some labels."""
+    design = torch.cat([counts, (frequency / frequency.max())[None], torch.ones_like(logits)[None]]).T.numpy()
+    inverse = np.linalg.pinv(design)
+    residuals = logits.numpy() - design @ (slopes := inverse @ logits.numpy())
+    halves = 1.96 * np.sqrt(inverse**2 @ residuals**2)
+    estimates = [Estimate(b, b - half, b + half) for b, half in zip(slopes.tolist(), halves.tolist(), strict=True)]
+    return estimates, float(1 - residuals.var() / max(logits.numpy().var(), 1e-30))

@@ -1,0 +1,144 @@
+"""How training put the failure there: each factor over a run's snapshots, and the episodes that move it."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from mechicl.progress import progress
+from mechicl.runs.checkpoint import Checkpoint
+from mechicl.runs.loading import load
+from mechicl.studies.failure.factors import copy, factors, margin, shortfall
+from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
+from mechicl.studies.failure.rival_attribution import attribute_rival
+from mechicl.studies.history.exposure import Exposure, count_exposure
+from mechicl.studies.history.gradients import Gradients, gradients_by_role
+from mechicl.studies.shared.bands import BATCH, Band, Values, gathered
+from mechicl.studies.shared.intervals import Bootstrap, Estimate
+from mechicl.studies.shared.keys import Sum
+from mechicl.studies.shared.reference import Reference
+from mechicl.task.evaluations import score
+from probes import exact
+
+_MOST_SNAPSHOTS = 16
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """For each band: both accuracies, the mean of each factor, and the best rival's logit by its source."""
+
+    step: int
+    bands: dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Decline:
+    """The margin that a band has lost since its ``best`` step, in parts that add up, as a shortfall's do."""
+
+    best: int
+    parts: dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class History:
+    """What `trace_training` returns.
+
+    Attributes:
+        snapshots: For each step, the accuracies and the mean factors of each band.
+        declines: For each band that is past its best, the margin lost since then, by factor.
+        pushes: For each band, how gradient descent would move each factor, by the label's role in the training episode.
+            In the role ``lesson`` it is the answer and is shown, and in ``recall`` it is the answer and is not shown.
+        lessons: What one more episode of each role has added to a rare label's copied logit, or None for a run with too
+            few labels or no steps of its own.
+
+    Examples:
+        >>> list(mechicl.trace_training("runs/tiny", episodes=8).pushes[0].moves["copy"])
+        ['lesson', 'recall', 'distractor', 'absent']
+    """
+
+    snapshots: list[Snapshot]
+    declines: dict[str, Decline]
+    pushes: list[Gradients]
+    lessons: Exposure | None
+
+
+@exact
+def trace_training(
+    checkpoint: str | os.PathLike[str],
+    episodes: int = 512,
+    seed: int = 0,
+    *,
+    step: int | None = None,
+    device: str | torch.device = "cpu",
+    clamps: bool = True,
+) -> History:
+    """The factors of the copy over a run's snapshots, and which kinds of training episode move them.
+
+    It follows the commonest, the middle and the rarest labels. A checkpoint without snapshots gives its last step only.
+
+    Args:
+        checkpoint: A shipped checkpoint's name, or a run's folder.
+        episodes: Episodes of each band at each snapshot.
+        seed: Whatever must be found or chosen comes from the episodes of this seed, and every figure from those of the
+            next.
+        step: The last snapshot to follow. By default, the last weights.
+        device: Where to put the model, such as ``cpu``, ``cuda`` or ``auto``.
+        clamps: Whether the named clamps that the run trained with still hold.
+
+    Returns:
+        A `History`, which `plot` draws.
+
+    Examples:
+        >>> [snapshot.step for snapshot in mechicl.trace_training("runs/tiny", episodes=8).snapshots]
+        [20, 40]
+    """
+    stored = Checkpoint.read(checkpoint, step)
+    reference = Reference(load(checkpoint, step=step, device=device, clamps=clamps), seed)
+    layout, last = reference.layout, int(stored.notes.get("step", stored.config.steps))
+    # A rare label is seldom in a training batch, so gradients need a wide band.
+    ranks = layout.trained_labels - max(2, layout.trained_labels // 4) + 1, layout.trained_labels
+    bands = {band.name: band for band in (reference.bands[0], reference.band, Band.at(layout, ranks))}
+    earlier = [each for each in stored.folder.snapshot_steps() if 0 < each < last]
+    earlier = earlier[:: len(earlier) // _MOST_SNAPSHOTS + 1]
+    seen: dict[int, dict[str, Values]] = {}
+    with progress("Tracing the snapshots", len(earlier) + 1) as advance:
+        for each in (*earlier, last):
+            then = (
+                reference
+                if each == last
+                else Reference(load(checkpoint, step=each, device=device, clamps=clamps), seed)
+            )
+            seen[each] = {name: _observe(then, band, episodes) for name, band in bands.items()}
+            advance(1)
+    declines = {}
+    for name, band in bands.items():
+        if (best := max(reversed(seen), key=lambda each: seen[each][name]["full"].sum().item())) != last:
+            resampled = Bootstrap(band.episodes(reference.model, episodes, seed + 1), layout, "icl", seed + 1)
+            parts = shortfall(seen[last][name], seen[best][name])
+            parts[Sum.TOTAL] = torch.stack([*parts.values()]).sum(dim=0)
+            declines[name] = Decline(best, {key: resampled.mean(part) for key, part in parts.items()})
+    snapshots = [
+        Snapshot(
+            each, {name: {key: value.mean().item() for key, value in found.items()} for name, found in row.items()}
+        )
+        for each, row in seen.items()
+    ]
+    with progress("Taking gradients", None):
+        moved = gradients_by_role(reference, list(bands.values()), episodes, batches=max(2, episodes // 2))
+    return History(snapshots, declines, moved, count_exposure(reference, stored))
+
+
+def rival_key(source: str) -> str:
+    """A snapshot's key for the part of the best rival's logit that comes from a `Source`."""
+    return f"rival, from {source}"
+
+
+def _observe(reference: Reference, band: Band, n: int) -> Values:
+    def of(run: LinearizedPass) -> Values:
+        found, scores = factors(run, head_shares(reference)), score(run.logits, run.episodes)
+        rival = {rival_key(source): logit for source, logit in attribute_rival(run).sources.items()}
+        sums: Values = {Sum.COPY: copy(found), Sum.MARGIN: margin(found)}
+        return {"two_choice": scores.two_choice, "full": scores.full} | sums | found | rival
+
+    parts = band.episodes(reference.model, n, reference.seed + 1).split(BATCH)
+    return gathered(of(LinearizedPass(reference.model, part)) for part in parts)

@@ -1,0 +1,1 @@
+"""The model's answer to a user's own episode."""

@@ -1,0 +1,40 @@
+"""Output weights that read each label's copy vector: the edit that follows from the mechanism."""
+
+import torch
+
+from mechicl.studies.forecast.copy_vectors import mean_field
+from mechicl.studies.forecast.fidelity import label_streams
+from mechicl.studies.shared.reference import Reference, once
+from mechicl.studies.shared.unembedding import Output, folded_unembedding, only_for, with_folded_unembedding
+
+_RIDGE = 0.05
+
+
+@once
+def discriminant(reference: Reference) -> Output:
+    """Fisher's linear discriminant of what each label brings to the query, against all else that varies there.
+
+    Its scale and its bias are those with which middle-rank labels keep their mean logit. No gradient is taken, and no
+    accuracy is looked at.
+    """
+    model, field = reference.model, mean_field(reference)
+    right, of_labels = field.episodes.labels[:, -1], label_streams(reference)
+    (weights, biases), signal = (
+        folded_unembedding(model),
+        of_labels - of_labels[: model.sampler.layout.trained_labels].mean(dim=0),
+    )
+    noise, scale = field.final - signal[right], field.final.square().mean(dim=1).sqrt().mean()
+    covariance = noise.T.cov()
+    covariance += (_RIDGE * covariance.diagonal().mean() + 1e-12) * torch.eye(len(covariance)).to(covariance)
+    readers = torch.linalg.solve(covariance, signal.T).T
+    readers /= (readers * signal).sum(dim=1, keepdim=True).clamp(min=1e-12).sqrt()
+    readers *= (weights * signal)[right].sum() / (readers * signal)[right].sum().clamp(min=1e-12)
+    usual = noise.mean(dim=0) / scale
+    return with_folded_unembedding(model, readers, (weights[right] @ usual + biases[right]).mean() - readers @ usual)
+
+
+def sparing(reference: Reference, spared: int) -> Output:
+    """The `discriminant` for all trained labels but those of the ``spared`` commonest classes."""
+    layout = reference.layout
+    labels = range(max(0, layout.trained - spared) * layout.labels_per_class)
+    return only_for(reference.model, labels, discriminant(reference))

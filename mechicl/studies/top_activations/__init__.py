@@ -1,0 +1,1 @@
+"""What excites a neuron, a direction or a feature most."""

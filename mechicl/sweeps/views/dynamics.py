@@ -1,0 +1,60 @@
+"""The tables of the studies that ask when ICL appears, and whether it lasts."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import pandas as pd
+
+from mechicl.sweeps.dynamics import ICL_APPEARS, ICL_FADES, sooner, with_dynamics
+from mechicl.sweeps.predictions import CURE_STUDIES, LESSON_STUDIES
+from mechicl.sweeps.published import CLAMP_LOSS, CLAMP_SEQUENCES
+from mechicl.sweeps.tables import Tables
+from mechicl.sweeps.views.cells import seed_by_seed, spread
+from mechicl.sweeps.views.cure import CURE_TABLES
+from mechicl.sweeps.views.predictions import prediction_table
+from mechicl.text import Table
+
+
+def onset_table(study: Tables) -> Table:
+    runs, rows = with_dynamics(study).query("status == 'finished'"), []
+    for condition, group in runs.groupby("condition", sort=False):
+        theirs = CLAMP_SEQUENCES.get(group["clamp"].iloc[0])
+        steps = seed_by_seed(group.steps_to_icl), seed_by_seed(group.steps_to_loss)
+        rows.append([condition, *steps, f"{theirs:,}" if theirs else ""])
+    columns = ["condition", f"steps to ICL of {ICL_APPEARS}", f"steps to a loss of {CLAMP_LOSS}", "published sequences"]
+    caption = "Steps are given seed by seed. The last column is Singh et al.'s (2024), to the same loss. "
+    return Table(caption + _ordering(runs), columns, rows)
+
+
+def _ordering(runs: pd.DataFrame) -> str:
+    """Each step of the published ordering, by the published measure."""
+    counts = {(fast, slow): sooner(runs, "steps_to_loss", fast, slow) for slow, fast in pairwise(CLAMP_SEQUENCES)}
+    if not all(seeds for _, seeds in counts.values()) or runs.steps_to_loss.isna().all():
+        return "These runs are too few or too short to test their ordering."
+    holds = "holds" if all(wins == seeds for wins, seeds in counts.values()) else "does not hold in full"
+    parts = (f"{fast} comes before {slow} in {wins} of {seeds} seeds" for (fast, slow), (wins, seeds) in counts.items())
+    return f"Their ordering {holds}: {'; '.join(parts)}."
+
+
+def fading_table(study: Tables) -> Table:
+    runs = with_dynamics(study).query("status == 'finished'")
+    titles = {"peak_two_choice": "two-choice ICL, peak", "icl_rare_two_choice": "end"}
+    titles |= {"peak_full": "full-output ICL, peak", "icl_rare_full": "end", "iwl_rare": "IWL, end"}
+    rows = [
+        [condition, seed_by_seed(group.steps_to_fade), *(spread(group[column]) for column in titles)]
+        for condition, group in runs.groupby("condition", sort=False)
+    ]
+    caption = (
+        f"ICL has faded once its full-output accuracy has passed {ICL_FADES} and stays below that again. Those steps "
+        "are given seed by seed. A peak is the best row of metrics, so chance raises it a little."
+    )
+    return Table(caption, ["condition", "steps until ICL fades", *titles.values()], rows)
+
+
+SUMMARIES: dict[str, Sequence[Callable[[Tables], Table]]] = {
+    "clamps": [onset_table],
+    "transience": [fading_table],
+    **dict.fromkeys(LESSON_STUDIES, (prediction_table,)),
+    **dict.fromkeys(CURE_STUDIES, (*CURE_TABLES, prediction_table)),
+}
+"""The further tables that some studies have."""

@@ -1,0 +1,40 @@
+"""Where the heads of an induction circuit look, as masks over an episode's positions."""
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from mechicl.errors import MechiclError
+from mechicl.task.episodes import POSITIONS, Episodes
+
+PATTERNS = {
+    "previous-token": "from a label to the image just before it, among earlier images",
+    "same-class": "from the query to the images of its class, among the context's images",
+    "induction": "from the query to the labels of the images of its class, among all labels",
+}
+
+
+def position_groups(
+    device: torch.device | str = "cpu", length: int = POSITIONS
+) -> dict[str, Bool[Tensor, " position"]]:
+    position = torch.arange(length, device=device)
+    query, label = position == length - 1, position % 2 == 1
+    return {"image": ~label & ~query, "label": label, "query": query}
+
+
+def pattern_masks(
+    episodes: Episodes, pattern: str
+) -> tuple[Bool[Tensor, "*episode query key"], Bool[Tensor, "query key"]]:
+    """The targets and the candidates of one of ``PATTERNS``. The tokens may be just the start of their episodes."""
+    tokens, length = episodes.tokens, episodes.tokens.shape[1]
+    slots = (length + 1) // 2
+    whole = length % 2 == 1 and length > 1 and slots <= episodes.classes.shape[1]
+    if not whole or not (tokens.is_meta or tokens[:, 1::2].equal(episodes.labels[:, : slots - 1])):
+        raise MechiclError("An episode is image-label pairs and then a query: cut tokens, classes and labels alike.")
+    image, label, query = position_groups(tokens.device, length).values()
+    if pattern == "previous-token":
+        position = torch.arange(length, device=label.device)
+        return label[:, None] & (position[:, None] - 1 == position), label[:, None] & image
+    matches = (episodes.classes == episodes.classes[:, slots - 1, None]).repeat_interleave(2, dim=1)[:, :length]
+    candidates = query[:, None] & {"same-class": image, "induction": label}[pattern]
+    return candidates & matches[:, None], candidates

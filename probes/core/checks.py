@@ -1,0 +1,118 @@
+"""What every probe requires of its arguments."""
+
+from collections.abc import Collection, Iterable
+from numbers import Integral
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+Model = Any
+"""Anything with TransformerLens's names: ``cfg``, ``blocks``, ``hook_dict``, ``run_with_hooks`` and so on."""
+
+
+class ProbeError(ValueError):
+    """A probe refused to give a number that would be wrong. The message names the cause and the fix.
+
+    Examples:
+        >>> probes.ablate(model, episodes.tokens, episodes.answers, "L2H0")
+        Traceback (most recent call last):
+        probes.core.checks.ProbeError: Layer 2 is out of range: use layers 0 to 1.
+    """
+
+
+class Unsupported(ProbeError):
+    """The model is not one that this way of running it gets right."""
+
+
+def holds(condition: Bool[Tensor, "..."]) -> bool:
+    """Whether it is true everywhere. The meta device has no values, so it passes every check."""
+    return condition.is_meta or bool(condition.all())
+
+
+def device_of(model: Model) -> torch.device:
+    return next(model.parameters()).device
+
+
+def check_choice(noun: str, value: object, choices: Collection[str]) -> None:
+    if value not in tuple(choices):
+        raise ProbeError(f"There is no {noun} {value!r}: use one of {', '.join(choices)}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ProbeError(f"{name}={value!r} is out of range: give a whole number, {least} or more.")
+
+
+def check_model(model: Model) -> None:
+    if not any(hasattr(block, "attn") for block in getattr(model, "blocks", [])):
+        raise ProbeError(f"{type(model).__name__} has no blocks with attention: give a TransformerLens-style model.")
+    if not all(hasattr(block, "attn") for block in model.blocks):
+        raise ProbeError("Some layers of this model have no attention, as in a hybrid: use record and last_logits.")
+    if any(module.training for module in model.modules()):
+        raise ProbeError("The model is in training mode, where its activations may vary: call model.eval() first.")
+
+
+def check_precision(model: Model) -> None:
+    if (dtype := next(model.parameters()).dtype) not in (torch.float32, torch.float64):
+        raise Unsupported(f"This probe needs more precision than {dtype} has: call model.float() first.")
+
+
+def check_differentiable(model: Model) -> None:
+    check_precision(model)
+    if any(parameter.is_inference() for parameter in model.parameters()):
+        raise ProbeError("This probe takes gradients, and the model was made in inference mode: load it outside that.")
+
+
+def checked_tokens(model: Model, tokens: Any, like: Tensor | None = None) -> Int[Tensor, "episode position"]:
+    """Checks the model too. ``like`` is a batch that this one must pair up with."""
+    check_model(model)
+    if not is_integer(tokens) or tokens.ndim != 2 or not tokens.numel():
+        raise ProbeError(f"Tokens must be an integer tensor [episodes, positions], not {describe(tokens)}.")
+    if like is not None and tokens.shape != like.shape:
+        raise ProbeError(
+            f"The two batches of tokens have shapes {list(like.shape)} and {list(tokens.shape)}: "
+            "give one counterfactual of the same length for each clean episode."
+        )
+    return tokens.to(device_of(model), torch.long)
+
+
+def checked_answers(
+    model: Model, answers: Any, episodes: int, pair: bool = True, many: bool = False
+) -> Int[Tensor, "episode answer"]:
+    """``[episodes, 2]``: the right output and the wrong one. One will do without ``pair``, or any if ``many``."""
+    if not pair and is_integer(answers) and answers.ndim == 1:
+        answers = answers[:, None]
+    shaped = is_integer(answers) and answers.ndim == 2 and len(answers) == episodes
+    if not (shaped and (2 if pair else 1) <= answers.shape[1] and (many or answers.shape[1] <= 2)):
+        raise ProbeError(
+            f"Answers must be integers of shape [{episodes}, 2], the right output and the wrong one, "
+            f"not {describe(answers)}."
+        )
+    answers, outputs = answers.long(), model.W_U.shape[1]
+    if not holds((answers >= 0) & (answers < outputs)):
+        raise ProbeError(f"An answer is out of range: the model has outputs 0 to {outputs - 1}.")
+    return answers.to(device_of(model))
+
+
+def checked_indices(noun: str, indices: Any, size: int) -> list[int]:
+    """All ``size`` of them for ``None``."""
+    if indices is None:
+        return list(range(size))
+    indices = indices.tolist() if isinstance(indices, Tensor) else indices
+    chosen: list[Any] = list(indices) if isinstance(indices, Iterable) else [indices]
+    for index in chosen or [None]:
+        if not isinstance(index, Integral) or not 0 <= int(index) < size:
+            raise ProbeError(f"{noun.capitalize()} {index} is out of range: use {noun}s 0 to {size - 1}.")
+    return list(dict.fromkeys(map(int, chosen)))
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point() and value.dtype != torch.bool
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} {list(value.shape)}"
+    return f"an object of type {type(value).__name__}"

@@ -1,0 +1,194 @@
+"""A probe's tokens, with their padding, as batches that have none.
+
+Episodes that are padded alike share a batch, and their padding is cut off. So no model ever sees a mask, and a padded
+episode gives what it would give alone. Positions in arguments and results are still the columns of the user's tensor.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from probes.core.checks import Model, ProbeError, check_count, checked_indices, checked_tokens, describe, holds
+
+TOKENS_PER_BATCH = 1200
+"""As many stay in a CPU's cache. Other devices take 16 times that."""
+
+Mask = Tensor | None
+"""``[episode, position]``, with 1 or true for a real token and 0 for padding."""
+Positions = Iterable[int] | int | Tensor | None
+"""Columns, of which -1 is each episode's last real token; or a boolean mask, for each episode or for all."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: slice | Int[Tensor, " n"]
+    columns: list[int]
+    width: int
+
+    @property
+    def padded(self) -> bool:
+        return len(self.columns) < self.width
+
+    def of(self, x: Tensor) -> Tensor:
+        """Its part of a tensor ``[episode, position, ...]``."""
+        return x[self.rows][:, self.columns] if self.padded else x[self.rows]
+
+    def widen(self, x: Float[Tensor, "..."], dim: int, fill: Tensor | float = 0.0) -> Float[Tensor, "..."]:
+        """From its own positions along ``dim`` to the user's columns, with ``fill`` at the padding."""
+        if not self.padded:
+            return x
+        wide = x.new_zeros(*x.shape[:dim], self.width, *x.shape[dim + 1 :]) + fill
+        return wide.index_copy(dim, torch.tensor(self.columns, device=x.device), x)
+
+
+class Prompts:
+    """``twins`` are the counterfactuals, if there are any, which must be padded as the ``tokens`` are."""
+
+    def __init__(self, model: Model, tokens: Any, mask: Any = None, name: str = "attention_mask") -> None:
+        self.model, self.tokens = model, checked_tokens(model, tokens)
+        self.twins, self.width = self.tokens, self.tokens.shape[1]
+        self.mask = checked_mask(model, self.tokens, mask, name)
+        self._groups: list[tuple[Tensor, list[int]]] = []
+        if self.mask is not None:
+            patterns, kinds = self.mask.cpu().unique(dim=0, return_inverse=True)
+            for kind, pattern in enumerate(patterns):
+                rows = (kinds == kind).nonzero()[:, 0].to(self.tokens.device)
+                self._groups.append((rows, pattern.nonzero()[:, 0].tolist()))
+
+    @classmethod
+    def paired(cls, model: Model, clean: Any, corrupt: Any, mask: Any) -> "Prompts":
+        prompts = cls(model, clean, mask)
+        prompts.twins = checked_tokens(model, corrupt, like=prompts.tokens)
+        ours, theirs = (_outer_pads(model, tokens) for tokens in (prompts.tokens, prompts.twins))
+        if ours is not None and theirs is not None and not holds(alike := (ours == theirs).all(dim=1)):
+            raise ProbeError(
+                f"The two prompts of episode {int(alike.int().argmin())} are padded differently, so their positions "
+                "do not pair up: give each counterfactual as many tokens as its clean prompt."
+            )
+        return prompts
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def real(self) -> Bool[Tensor, "episode position"]:
+        return torch.ones_like(self.tokens, dtype=torch.bool) if self.mask is None else self.mask
+
+    @property
+    def to_end(self) -> Int[Tensor, "episode position"]:
+        """How many real tokens follow each one, and 0 at the padding."""
+        return (self.real.sum(dim=1, keepdim=True) - self.real.cumsum(dim=1)) * self.real
+
+    @property
+    def order(self) -> Int[Tensor, " episode"]:
+        """The episodes, as the batches bring them."""
+        if self.mask is None:
+            return torch.arange(len(self), device=self.tokens.device)
+        return torch.cat([rows for rows, _ in self._groups])
+
+    def batches(self, batch_size: int | None, tokens: int = TOKENS_PER_BATCH) -> list[Batch]:
+        """Without a ``batch_size``, each has about as many ``tokens`` on a CPU."""
+        if batch_size is not None:
+            check_count("batch_size", batch_size)
+        budget = tokens * (1 if self.tokens.is_cpu else 16)
+        if self.mask is None:
+            size, columns = batch_size or max(1, budget // self.width), list(range(self.width))
+            return [Batch(slice(start, start + size), columns, self.width) for start in range(0, len(self), size)]
+        return [
+            Batch(part, columns, self.width)
+            for rows, columns in self._groups
+            for part in rows.split(batch_size or max(1, budget // len(columns)))
+        ]
+
+    def specimen(self) -> Int[Tensor, "2 position"]:
+        """One of the longest episodes and its twin, which differ if any such pair does. Models are checked on them."""
+        batch = max(self.batches(len(self)), key=lambda batch: len(batch.columns))
+        pairs = torch.stack([batch.of(self.tokens), batch.of(self.twins)], dim=1)
+        return pairs.index_select(0, (pairs[:, 0] != pairs[:, 1]).sum(dim=1).argmax()[None])[0]
+
+    def measured(self, at: Any) -> Bool[Tensor, "episode position"] | None:
+        """Where a metric is taken, or ``None`` for the last real token."""
+        if at is None:
+            return None
+        if not holds(filled := (at := self.positions(at, "at")).any(dim=1)):
+            raise ProbeError(
+                f"at marks no real token of episode {int(filled.int().argmin())}, which then has no value: mark a "
+                "position in each episode, or leave that one out."
+            )
+        return at
+
+    def positions(self, chosen: Any, name: str = "positions") -> Bool[Tensor, "episode position"]:
+        """A mask from any form of `Positions`."""
+        if chosen is None:
+            return self.real
+        if not isinstance(chosen, Tensor | str) and isinstance(chosen, Iterable):
+            chosen = list(chosen)
+            if chosen and all(str(each) in ("True", "False") for each in chosen):
+                chosen = torch.tensor(list(map(bool, chosen)))
+        if isinstance(chosen, Tensor) and (chosen.dtype == torch.bool or chosen.ndim > 1):
+            if chosen.dtype != torch.bool or chosen.shape not in (self.tokens.shape, self.tokens.shape[1:]):
+                raise ProbeError(
+                    f"{name} is {describe(chosen)}: give a list of positions, or a boolean mask of shape "
+                    f"[{self.width}] or {list(self.tokens.shape)}."
+                )
+            return chosen.to(self.tokens.device) & self.real
+        if isinstance(chosen, Tensor) and len(chosen.unique()) < chosen.numel():
+            raise ProbeError(
+                f"{name} repeats a position, and a list holds for all episodes alike. For a mask of 0 and 1, give "
+                f"mask.bool(). For one position an episode, give torch.arange({self.width}) == places[:, None]."
+            )
+        chosen = chosen.tolist() if isinstance(chosen, Tensor) else chosen
+        chosen = chosen if isinstance(chosen, list) else [chosen]
+        if not chosen or any(isinstance(each, slice | str) for each in chosen):
+            raise ProbeError(f"{name} names no positions: give a list or a range of them, a mask, or None for all.")
+        back = [each for each in chosen if isinstance(each, Integral) and -self.width <= int(each) < 0]
+        ahead = [each for each in chosen if each not in back]
+        mask = torch.zeros_like(self.real)
+        if ahead:
+            mask[:, checked_indices("position", ahead, self.width)] = True
+        for each in back:
+            mask |= self.to_end == -int(each) - 1
+        return mask & self.real
+
+
+def checked_mask(
+    model: Model, tokens: Int[Tensor, "episode position"], mask: Any, name: str = "attention_mask"
+) -> Bool[Tensor, "episode position"] | None:
+    """Which tokens are real, or ``None`` if all are."""
+    if mask is None:
+        _refuse_padding(model, tokens, name)
+        return None
+    if not (isinstance(mask, Tensor) and mask.shape == tokens.shape and holds((mask == 0) | (mask == 1))):
+        raise ProbeError(
+            f"{name} must be a tensor of the tokens' shape, {list(tokens.shape)}, with 1 for a real token and 0 for "
+            f"padding. This one is {describe(mask)}."
+        )
+    mask = mask.to(tokens.device, torch.bool)
+    if not holds(filled := mask.any(dim=1)):
+        raise ProbeError(f"{name} leaves episode {int(filled.int().argmin())} without a token: leave that episode out.")
+    return None if holds(mask) else mask
+
+
+def _outer_pads(model: Model, tokens: Int[Tensor, "episode position"]) -> Int[Tensor, "episode 2"] | None:
+    """How many padding tokens each episode starts and ends with, if the model has a tokenizer that says."""
+    if (pad := getattr(getattr(model, "tokenizer", None), "pad_token_id", None)) is None:
+        return None
+    return torch.stack([(side == pad).cumprod(dim=1).sum(dim=1) for side in (tokens, tokens[:, 1:].flip(1))], dim=1)
+
+
+def _refuse_padding(model: Model, tokens: Int[Tensor, "episode position"], name: str) -> None:
+    """The padding token often also opens or ends a text, so only the user can say which tokens are real."""
+    if (pads := _outer_pads(model, tokens)) is None:
+        return
+    tokenizer, (leading, trailing) = model.tokenizer, pads.T
+    opened = tokenizer.pad_token_id == tokenizer.bos_token_id and holds(leading == 1)
+    if not (holds(trailing == 0) and (opened or holds(leading == 0))):
+        raise ProbeError(
+            f"Some episodes start or end with the padding token, {tokenizer.pad_token_id}: give {name}=, with 0 for "
+            "padding and 1 for a real token. model.tokenizer(prompts, padding=True, return_tensors='pt') makes one."
+        )

@@ -1,0 +1,1 @@
+"""Our own study of the selection failure. README.md has its findings."""

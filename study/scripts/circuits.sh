@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# The results behind docs/finding-circuits.md, in about half an hour of two cores. It skips those that exist.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+run() {
+  [ -e "study/results/circuits-$1.json" ] || python -m benchmarks.circuits "${@:2}" --out "study/results/circuits-$1.json"
+}
+
+run indirect-object --prompts 288
+run find-default --find default
+run find-metric --find metric
+run greater-than --task greater-than
+run agreement --task agreement
+run stability --task agreement --updates 100 --stability --alone
+[ -e study/results/planted-circuits.json ] || python -m benchmarks.known_circuits
+python -m study.scripts.language_tables

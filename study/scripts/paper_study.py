@@ -1,0 +1,113 @@
+"""What the findings say of omniglot-paper-12l that no command measures: its pairs of labels, and how it uses memory."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechicl import Accuracy, Estimate, HookedModel, load, sample_episodes
+from mechicl.runs.version import FORMAT
+from mechicl.studies.accuracy.study import accuracy
+from mechicl.studies.forecast.fidelity import copy_vectors
+from mechicl.studies.shared.bands import BATCH, Band
+from mechicl.studies.shared.intervals import Bootstrap
+from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.unembedding import folded_unembedding
+from mechicl.task.episodes import Episodes
+from mechicl.task.evaluations import Evaluation
+from mechicl.task.layout import Ranks, band_name
+from study.scripts.results import write_result
+
+EPISODES, SEED = 1024, 1
+_PAIRS, _EPISODES_A_PAIR = 5, 512
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Between the context's two labels, under held-out images.
+
+    The logit difference has a part that turns over when the labels change places, the ``context``'s pull, and a part
+    that stays with the labels, a ``preference`` whose mean size is given. ``without_preference`` is two-choice accuracy
+    by the first part alone. The rest is how often the preference has the sign of the same two labels' logit difference
+    with another episode's images in the context, with another episode's query, and in a context that shows neither.
+    """
+
+    two_choice: Estimate
+    without_preference: Estimate
+    context: Estimate
+    preference: Estimate
+    other_context: Estimate
+    other_query: Estimate
+    not_shown: Estimate
+
+
+@dataclass(frozen=True)
+class Study:
+    """``recall`` is full-output accuracy on training classes, by their ranks and the kind of episode.
+
+    ``alignment`` is each band's mean cosine of a label's output weights with its measured copy vector.
+    """
+
+    format: int
+    episodes: int
+    seed: int
+    pairs: list[Accuracy]
+    choices: dict[str, Choice]
+    recall: dict[str, dict[str, Estimate]]
+    alignment: dict[str, float]
+
+
+def _difference(model: HookedModel, episodes: Episodes, answers: Int[Tensor, "n 2"]) -> Float[Tensor, " n"]:
+    logits = torch.cat([model.query_logits(part) for part in episodes.tokens.split(BATCH)]).gather(1, answers)
+    return logits[:, 0] - logits[:, 1]
+
+
+def _borrowing(episodes: Episodes, positions: slice) -> Episodes:
+    """With the tokens of the episode before at these positions."""
+    tokens = episodes.tokens.clone()
+    tokens[:, positions] = episodes.tokens[:, positions].roll(1, dims=0)
+    return replace(episodes, tokens=tokens)
+
+
+def choice(model: HookedModel, ranks: Ranks, n: int, seed: int) -> Choice:
+    layout = model.sampler.layout
+    batch = Band.at(layout, ranks).episodes(model, n, seed)
+    answers, others = batch.answers, Band.at(layout, (6001, 9000))
+    shown, swapped = (_difference(model, each, answers) for each in (batch, batch.relabelled(answers.flip(1))))
+    context, preference = (shown - swapped) / 2, (shown + swapped) / 2
+    changed = _borrowing(batch, slice(0, -1, 2)), _borrowing(batch, slice(-1, None)), others.episodes(model, n, seed)
+    alike = (preference * _difference(model, each, answers) > 0 for each in changed)
+    values = shown > 0, context > 0, context, preference.abs(), *alike
+    return Choice(*map(Bootstrap(batch, layout, "icl", seed).mean, values))
+
+
+def recall(model: HookedModel, kind: str, ranks: Ranks, n: int, seed: int) -> Estimate:
+    batch, layout = sample_episodes(model, kind, n, seed=seed, class_ranks=ranks), model.sampler.layout
+    right = Evaluation(kind).score(lambda part: model.query_logits(part.tokens), batch, layout).full
+    return Bootstrap(batch, layout, "iwl", seed).mean(right)
+
+
+@torch.no_grad()
+def main() -> None:
+    model = load("omniglot-paper-12l")
+    bands, last = model.sampler.layout.label_bands(), model.sampler.layout.trained_labels
+    firsts = [*range(1, 2 * _PAIRS, 2), *range(last - 2 * _PAIRS + 1, last, 2)]
+    cosines = torch.cosine_similarity(copy_vectors(Reference(model, SEED - 1)), folded_unembedding(model)[0])
+    study = Study(
+        *(FORMAT, EPISODES, SEED),
+        [accuracy(model, Evaluation("icl", (first, first + 1)), _EPISODES_A_PAIR, SEED) for first in firsts],
+        {band_name(ranks): choice(model, ranks, EPISODES, SEED) for ranks in bands},
+        {
+            band_name(ranks): {
+                kind: recall(model, kind, ranks, EPISODES, SEED) for kind in ("iwl", "label_only", "flipped")
+            }
+            for ranks in bands
+        },
+        {band_name(ranks): cosines[list(model.sampler.layout.labels_at(ranks))].mean().item() for ranks in bands},
+    )
+    write_result("study-paper-12l", study)
+
+
+if __name__ == "__main__":
+    main()

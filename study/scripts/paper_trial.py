@@ -1,0 +1,137 @@
+"""A controlled trial within one model: some labels get extra training episodes, and their neighbours in rank do not.
+
+omniglot-paper-12l trains on, with all of its Transformer free. Half of each batch is the usual training. If copying
+were one general skill, the extra episodes would help all labels alike. The bands change arms from seed to seed.
+
+Predicted, and committed before its first run: in every seed, the first arm of each kind raises full-output ICL by 0.15
+or more, and by 0.1 more than any of its controls. The middle ranks lose less than 0.05.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from mechicl import Accuracy, HookedModel, load
+from mechicl.progress import progress
+from mechicl.runs.version import FORMAT
+from mechicl.seeds import stream
+from mechicl.studies.accuracy.study import accuracy
+from mechicl.task.episodes import Episodes
+from mechicl.task.evaluations import Evaluation
+from mechicl.task.layout import Ranks
+from mechicl.task.sampler import Sampler
+from study.scripts.results import write_result
+
+SEEDS, STEPS, EPISODES = 3, 1000, 1024
+_RATE, _WARMUP, _EPSILON = 1e-4, 100, 1e-5
+"""With Adam's usual epsilon, fresh moments would push every label that is not asked for down at the full rate."""
+_BURSTY, _NON_BURSTY, _EXTRA = 14, 2, 4
+_RARE, _COMMON = [(12_501, 12_600), (12_601, 12_700), (12_701, 12_800)], [(1, 5), (6, 10)]
+_LITTLE_KNOWN = 5001, 12_000
+
+Draw = Callable[[Sampler, Ranks, torch.Generator], Episodes]
+
+
+def _own_classes(sampler: Sampler, ranks: Ranks, rng: torch.Generator) -> Episodes:
+    """Two of the band's classes under their own labels, as in training. Memory answers these if it can."""
+    swapped = sampler.sample("flipped", _EXTRA, rng, class_ranks=ranks)
+    return swapped.relabelled(swapped.answers.flip(1))
+
+
+def _other_classes(sampler: Sampler, ranks: Ranks, rng: torch.Generator) -> Episodes:
+    """The band's labels on classes that are not theirs, so that only copying answers."""
+    return sampler.sample("icl_trained", _EXTRA, rng, class_ranks=_LITTLE_KNOWN, label_ranks=ranks)
+
+
+def _not_shown(sampler: Sampler, ranks: Ranks, rng: torch.Generator) -> Episodes:
+    """One of the band's classes as the query, after a usual context."""
+    usual, asked = sampler.sample("non_bursty", _EXTRA, rng), _own_classes(sampler, ranks, rng)
+    parts = zip(vars(usual).values(), vars(asked).values(), strict=True)
+    return Episodes(*(torch.cat([context[:, :-1], query[:, -1:]], dim=1) for context, query in parts))
+
+
+def _usual(sampler: Sampler, ranks: Ranks, rng: torch.Generator) -> Episodes:
+    """In place of a band's extra episodes, so that a batch without them is as large."""
+    return sampler.sample("bursty", _EXTRA, rng)
+
+
+RARE_ARMS: dict[str, Draw | None] = {"copied": _own_classes, "asked for, not shown": _not_shown, "left alone": None}
+COMMON_ARMS: dict[str, Draw | None] = {"memory cannot answer": _other_classes, "memory can answer": _own_classes}
+
+
+@dataclass(frozen=True)
+class Change:
+    """ICL on held-out classes under one arm's labels.
+
+    ``usual`` is after as many steps with usual bursty episodes in place of the extra ones. ``unrivalled`` is ``after``
+    with the labels of the other treated arms barred from the answer.
+    """
+
+    before: Accuracy
+    after: Accuracy
+    usual: Accuracy
+    unrivalled: Accuracy
+
+
+@dataclass(frozen=True)
+class Trial:
+    """``arms`` has a change for each seed. ``middle ranks`` get nothing, and show whether the training did harm.
+
+    ``iwl`` is on the ten commonest classes, and has no rivals barred.
+    """
+
+    format: int
+    steps: int
+    episodes: int
+    arms: dict[str, list[Change]]
+
+
+def train(model: HookedModel, extras: list[tuple[Draw, Ranks]], steps: int, seed: int) -> None:
+    sampler, rng = model.sampler, stream(seed, "trial")
+    weights = [each for name, each in model.named_parameters() if not name.startswith("encoder")]
+    optimizer = torch.optim.Adam(weights, _RATE, eps=_EPSILON, fused=True)
+    with progress(f"Training seed {seed}", steps) as advance:
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = _RATE * min(1, (step + 1) / _WARMUP)
+            usual = sampler.sample("bursty", _BURSTY, rng), sampler.sample("non_bursty", _NON_BURSTY, rng)
+            batch = Episodes.join([*usual, *(draw(sampler, ranks, rng) for draw, ranks in extras)])
+            optimizer.zero_grad()
+            F.cross_entropy(model.query_logits(batch.tokens), batch.labels[:, -1]).backward()
+            optimizer.step()
+            advance(1)
+
+
+def run_seed(seed: int) -> dict[str, Change]:
+    model, draws = load("omniglot-paper-12l"), RARE_ARMS | COMMON_ARMS
+    bands = {
+        arm: ranks[(place + seed) % len(ranks)]
+        for arms, ranks in ((RARE_ARMS, _RARE), (COMMON_ARMS, _COMMON))
+        for place, arm in enumerate(arms)
+    } | {"middle ranks": model.sampler.layout.middle_ranks()}
+
+    extras = [(draw, bands[arm]) for arm, draw in draws.items() if draw]
+    untouched, usual = deepcopy(model), deepcopy(model)
+    train(model, extras, STEPS, seed)
+    train(usual, [(_usual, ranks) for _, ranks in extras], STEPS, seed)
+
+    def change(test: Evaluation) -> Change:
+        barred = deepcopy(model)
+        for ranks in (ranks for _, ranks in extras if test.kind == "icl" and ranks != test.ranks):
+            barred.b_U.data[list(model.sampler.layout.labels_at(ranks))] = -1e4
+        return Change(*(accuracy(each, test, EPISODES, seed=1) for each in (untouched, model, usual, barred)))
+
+    tests = {arm: Evaluation("icl", ranks) for arm, ranks in bands.items()} | {"iwl": Evaluation("iwl", (1, 10))}
+    return {arm: change(test) for arm, test in tests.items()}
+
+
+def main() -> None:
+    seeds = [run_seed(seed) for seed in range(SEEDS)]
+    trial = Trial(FORMAT, STEPS, EPISODES, {arm: [each[arm] for each in seeds] for arm in seeds[0]})
+    write_result("trial-paper-12l", trial)
+
+
+if __name__ == "__main__":
+    main()
