@@ -22,9 +22,12 @@ from probes.copying.forecast import forecast_copying
 from probes.copying.measure import measure_copying
 from probes.copying.prompts import copying_prompts
 from probes.copying.repair import repair_copying
+from probes.core.averaging import average
 from probes.core.checks import ProbeError
+from probes.core.intervals import student_interval, wilson_interval
 from probes.core.modes import exact
 from probes.core.moments import NoGap
+from probes.core.prompts import Batch, Prompts
 from probes.core.result import Result, save_figure
 from probes.core.running import last_logits, record
 from probes.direct_logit_attribution import attribute_logits, logit_parts
@@ -37,6 +40,7 @@ from probes.path_patching import patch_paths
 from probes.shapley import shapley_values
 
 __all__ = [
+    "Batch",
     "Circuit",
     "CircuitTests",
     "CopyingExplanation",
@@ -45,6 +49,7 @@ __all__ = [
     "Graph",
     "NoGap",
     "ProbeError",
+    "Prompts",
     "Result",
     "ablate",
     "ablation_curve",
@@ -53,6 +58,7 @@ __all__ = [
     "attribute_inputs",
     "attribute_logits",
     "attribute_tokens",
+    "average",
     "check_circuit",
     "composition_scores",
     "copying_prompts",
@@ -77,4 +83,6 @@ __all__ = [
     "save_figure",
     "shapley_values",
     "steer",
+    "student_interval",
+    "wilson_interval",
 ]

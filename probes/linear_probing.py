@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float, Int, Integer
 from torch import Generator, Tensor
 
 from probes.core.checks import Model, ProbeError, check_choice, checked_indices, describe, is_integer
+from probes.core.intervals import wilson_interval
 from probes.core.model_facts import neurons_per_layer
 from probes.core.modes import probe
-from probes.core.moments import wilson
 from probes.core.progress import progress
 from probes.core.prompts import Mask, Prompts
 from probes.core.result import Axes, Result
@@ -108,7 +108,9 @@ def linear_readouts(
     hits = hits.to(prompts.tokens.device)
     accuracy, count = hits.nanmean(dim=0), hits.isfinite().sum(dim=0)
     each = hits if keep_episodes else None
-    return Result("read-out accuracy", axes, accuracy, *wilson(accuracy, count), int(count.max()), per_episode=each)
+    return Result(
+        "read-out accuracy", axes, accuracy, *wilson_interval(accuracy, count), int(count.max()), per_episode=each
+    )
 
 
 def _check_classifier(classifier: Any) -> None:

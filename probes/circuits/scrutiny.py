@@ -12,8 +12,9 @@ from torch import Generator, Tensor
 
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.graph import Edges, top
+from probes.core.intervals import wilson_interval
 from probes.core.metrics import QUANTITIES
-from probes.core.moments import Mean, NoGap, Patched, wilson
+from probes.core.moments import Mean, NoGap, Patched
 from probes.core.progress import progress
 from probes.core.result import Axes, Result
 
@@ -102,7 +103,7 @@ def examine(
         return mean.result(quantity, axes, empty=values[0].mean())
 
     divergences, agreement = raw("KL divergence", divergence), raw("share with the model's answer", same)
-    low, high = wilson(agreement.values, agreement.episodes)
+    low, high = wilson_interval(agreement.values, agreement.episodes)
     single = (metric[2] - metric[0]) / (metric[1] - metric[0]).where(metric[1] != metric[0], torch.nan)
     spread = single.nanquantile(single.new_tensor(_QUANTILES))
     return CircuitTests(

@@ -13,8 +13,9 @@ from probes.copying.factors import FACTORS, SOURCES, Factoring, margin
 from probes.copying.measure import MEASURES
 from probes.copying.prompts import CopyingPrompts, CopyingTest, Ids
 from probes.core.checks import Model, ProbeError, check_choice, check_count
+from probes.core.intervals import wilson_interval
 from probes.core.modes import exact
-from probes.core.moments import Mean, wilson
+from probes.core.moments import Mean
 from probes.core.progress import progress
 from probes.core.result import Result
 from probes.core.sites import head_names
@@ -122,7 +123,7 @@ def explain_copying(
         return gathered.result(quantity, {"band": list(pools)} | {name: list(along) for name, along in axis.items()})
 
     accuracy = mean("share of prompts", outcomes, measure=MEASURES)
-    low, high = wilson(accuracy.values, prompts)
+    low, high = wilson_interval(accuracy.values, prompts)
     return CopyingExplanation(
         heads,
         reference,

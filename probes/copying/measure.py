@@ -6,8 +6,8 @@ from torch import Generator, Tensor
 
 from probes.copying.prompts import CopyingTest, Ids
 from probes.core.checks import Model, check_count
+from probes.core.intervals import wilson_interval
 from probes.core.modes import exact
-from probes.core.moments import wilson
 from probes.core.progress import progress
 from probes.core.result import Result
 from probes.core.running import run
@@ -68,7 +68,7 @@ def measure_copying(
     baselines = {name: _reliability(part) for name, part in zip(names, each.unbind(1), strict=True)}
     axes, values = {"measure": list(MEASURES), "token": ids.tolist()}, each.mean(dim=0)
     kept = each if keep_episodes else None
-    return Result("share of prompts", axes, values, *wilson(values, prompts), prompts, baselines, kept)
+    return Result("share of prompts", axes, values, *wilson_interval(values, prompts), prompts, baselines, kept)
 
 
 def outcomes(logits: Float[Tensor, "n output"], answers: Int[Tensor, "n 2"]) -> Float[Tensor, "measure n"]:

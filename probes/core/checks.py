@@ -1,12 +1,12 @@
 """What every probe requires of its arguments."""
 
 from collections.abc import Collection, Iterable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
-from torch import Tensor
+from torch import Generator, Tensor
 
 Model = Any
 """Anything with TransformerLens's names: ``cfg``, ``blocks``, ``hook_dict``, ``run_with_hooks`` and so on."""
@@ -40,9 +40,21 @@ def check_choice(noun: str, value: object, choices: Collection[str]) -> None:
         raise ProbeError(f"There is no {noun} {value!r}: use one of {', '.join(choices)}.")
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ProbeError(f"{name}={value!r} is out of range: give a whole number, {least} or more.")
+def check_count(name: str, value: object, least: int = 1, most: int | None = None) -> None:
+    if isinstance(value, Integral) and least <= int(value) and (most is None or int(value) <= most):
+        return
+    allowed = f", {least} or more" if most is None else f" from {least} to {most:,}"
+    shown = repr(value) if value is None or isinstance(value, Real | str) else describe(value)
+    raise ProbeError(f"{name}={shown} is out of range: give a whole number{allowed}.")
+
+
+def checked_generator(generator: object, seed: int = 0) -> Generator:
+    """The user's, or a new one with this ``seed``."""
+    if generator is None:
+        return Generator().manual_seed(seed)
+    if not isinstance(generator, Generator):
+        raise ProbeError(f"generator is {describe(generator)}: give torch.Generator().manual_seed(SEED).")
+    return generator
 
 
 def check_model(model: Model) -> None:

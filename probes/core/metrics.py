@@ -11,7 +11,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from probes.core.checks import Model, ProbeError, checked_answers, describe, device_of, holds, is_integer
-from probes.core.moments import at_least_float32, wilson
+from probes.core.intervals import wilson_interval
+from probes.core.moments import at_least_float32
 from probes.core.prompts import Batch
 from probes.core.result import Result
 
@@ -120,7 +121,7 @@ class Metric:
             return replace(result, low=result.low.clamp(min=0).minimum(result.values))
         if self.kind == "log_prob":
             return replace(result, high=result.high.clamp(max=0))
-        low, high = wilson(result.values, result.episodes)
+        low, high = wilson_interval(result.values, result.episodes)
         return replace(result, low=result.low.minimum(low).clamp(min=0), high=result.high.maximum(high).clamp(max=1))
 
     def of_difference(self, difference: Float[Tensor, "*cell row"]) -> Float[Tensor, "*cell episode"]:

@@ -1,13 +1,11 @@
 """Means and intervals over episodes, gathered a batch at a time so that memory does not grow with them."""
 
-import math
-
 import torch
 from jaxtyping import Float, Int
-from scipy.special import stdtrit
 from torch import Tensor
 
 from probes.core.checks import ProbeError, holds
+from probes.core.intervals import student_margin
 from probes.core.result import Axes, Result
 
 _SMALLEST_GAP = 1e-5
@@ -25,14 +23,6 @@ class NoGap(ProbeError):
 
 def at_least_float32(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def wilson(share: Float[Tensor, "*cell"], count: Tensor | int) -> tuple[Float[Tensor, "*cell"], Float[Tensor, "*cell"]]:
-    """The 95% interval of a share of ``count`` trials."""
-    weight = 1.96**2 / count
-    centre = (share + weight / 2) / (1 + weight)
-    margin = (weight * share * (1 - share) + weight**2 / 4).clamp(min=0).sqrt() / (1 + weight)
-    return (centre - margin).clamp(min=0).minimum(share), (centre + margin).clamp(max=1).maximum(share)
 
 
 class Mean:
@@ -88,8 +78,7 @@ class Mean:
         return None if self._order is None else torch.cat(self._kept)[self._order.argsort()].div_(unit)
 
     def _margin(self, squares: Tensor) -> Tensor:
-        factor = float(stdtrit(self.n - 1, 0.975)) / math.sqrt(self.n * (self.n - 1)) if self.n > 1 else math.nan
-        return factor * squares.clamp(min=0).sqrt()
+        return student_margin(squares, self.n)
 
 
 class Patched:

@@ -26,6 +26,20 @@ Positions = Iterable[int] | int | Tensor | None
 
 @dataclass(frozen=True)
 class Batch:
+    """Some episodes that are padded alike, with their padding cut off.
+
+    Attributes:
+        tokens: Their real tokens, ``[n, position]``.
+        rows: Which episodes they are. ``answers[batch.rows]`` are their answers.
+        columns: The columns of the user's tensor that hold those tokens.
+        width: The number of columns in the user's tensor.
+
+    Examples:
+        >>> [batch.tokens.shape for batch in probes.Prompts(model, episodes.tokens).batches(10)]
+        [torch.Size([10, 17]), torch.Size([6, 17])]
+    """
+
+    tokens: Int[Tensor, "n position"]
     rows: slice | Int[Tensor, " n"]
     columns: list[int]
     width: int
@@ -47,7 +61,18 @@ class Batch:
 
 
 class Prompts:
-    """``twins`` are the counterfactuals, if there are any, which must be padded as the ``tokens`` are."""
+    """A probe's tokens, checked against the model and split into batches without padding.
+
+    Args:
+        model: A model with TransformerLens's names, in evaluation mode.
+        tokens: The prompts, ``[episode, position]``.
+        mask: 1 for a real token and 0 for padding, on either side.
+        name: What messages call the mask.
+
+    Examples:
+        >>> len(probes.Prompts(model, episodes.tokens))
+        16
+    """
 
     def __init__(self, model: Model, tokens: Any, mask: Any = None, name: str = "attention_mask") -> None:
         self.model, self.tokens = model, checked_tokens(model, tokens)
@@ -62,6 +87,7 @@ class Prompts:
 
     @classmethod
     def paired(cls, model: Model, clean: Any, corrupt: Any, mask: Any) -> "Prompts":
+        """With counterfactuals as its ``twins``. They must be padded as the clean prompts are."""
         prompts = cls(model, clean, mask)
         prompts.twins = checked_tokens(model, corrupt, like=prompts.tokens)
         ours, theirs = (_outer_pads(model, tokens) for tokens in (prompts.tokens, prompts.twins))
@@ -91,16 +117,17 @@ class Prompts:
             return torch.arange(len(self), device=self.tokens.device)
         return torch.cat([rows for rows, _ in self._groups])
 
-    def batches(self, batch_size: int | None, tokens: int = TOKENS_PER_BATCH) -> list[Batch]:
+    def batches(self, batch_size: int | None = None, tokens: int = TOKENS_PER_BATCH) -> list[Batch]:
         """Without a ``batch_size``, each has about as many ``tokens`` on a CPU."""
         if batch_size is not None:
             check_count("batch_size", batch_size)
         budget = tokens * (1 if self.tokens.is_cpu else 16)
         if self.mask is None:
-            size, columns = batch_size or max(1, budget // self.width), list(range(self.width))
-            return [Batch(slice(start, start + size), columns, self.width) for start in range(0, len(self), size)]
+            size = batch_size or max(1, budget // self.width)
+            parts = [slice(start, start + size) for start in range(0, len(self), size)]
+            return [Batch(self.tokens[part], part, list(range(self.width)), self.width) for part in parts]
         return [
-            Batch(part, columns, self.width)
+            Batch(self.tokens[part][:, columns], part, columns, self.width)
             for rows, columns in self._groups
             for part in rows.split(batch_size or max(1, budget // len(columns)))
         ]
