@@ -1,10 +1,11 @@
-"""Writes ``fixtures/``. It must run on the release, in an empty folder, and is not run again on later code:
+"""Records what a release's docs show and what it stores. It runs on that release's code, in an empty folder:
 
-PYTHONPATH=CHECKOUT_OF_a8de3a7 python CLONE/tests/released/record.py CLONE/tests/released/fixtures
+PYTHONPATH=RELEASE python CLONE/tests/released/record.py RELEASE CLONE/tests/released/fixtures/COMMIT
 """
 
+import ast
 import json
-import pickle
+import re
 import shutil
 import signal
 import sys
@@ -17,11 +18,32 @@ import pins
 from safetensors.torch import save_file
 
 import mechicl
-from mechicl.config import PRESETS
-from mechicl.sweeps.job import Job
-from mechicl.sweeps.store import Store
-from mechicl.training.options import Options
+import probes
+from mechicl.cli.commands import COMMANDS
 from mechicl.training.trainer import Trainer
+
+RUN = f"{pins.RUNS['joint']} --layers 2 --d-model 8 --heads 2 --mlp-width 8 --norm-episodes 2 --init paper"
+RUN += " --encoder-steps 0 --no-copy-output --schedule inverse-sqrt"
+# A heading of the reference, and the signature below it if it has one.
+_ENTRY = re.compile(r"^#{3,4} `([\w.]+)`\n\n(?:```python\n\w+(\(.*\))\n```)?", re.MULTILINE)
+
+
+def documented(release):
+    """The reference's names with their arguments, and each command's flags that some page shows."""
+    pages = [release / "README.md", *release.glob("docs/*.md"), *release.glob("notebooks/*.ipynb")]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in sorted(pages))
+    names = {}
+    for name, signature in _ENTRY.findall(text):
+        owner = name.partition(".")[0]
+        if owner not in ("mechicl", "probes"):
+            name = f"{'probes' if hasattr(probes, owner) else 'mechicl'}.{name}"
+        arguments = ast.parse(f"def f{signature or '()'}: ...").body[0].args
+        positional = " ".join(each.arg for each in arguments.args)
+        keywords = " ".join(each.arg for each in arguments.kwonlyargs)
+        names[name] = f"{positional} * {keywords}".strip()
+    shown = set(re.findall(r"--[a-z][a-z-]+", text))
+    flags = {command: " ".join(flag for flag in pins.flags_of(command) if flag in shown) for command in COMMANDS}
+    return {"names": names, "flags": flags}
 
 
 def command(name, flags):
@@ -34,28 +56,23 @@ def stop_at_step_3(trainer, advance=Trainer.advance):
         signal.raise_signal(signal.SIGTERM)
 
 
-def main(out):
-    for name, flags in pins.RUNS.items():
-        command("train", f"{flags} --out {name}")
+def main(release, out):
+    out.mkdir()
+    (out / "documented.json").write_text(json.dumps(documented(release), indent=1) + "\n")
+
+    command("train", f"{RUN} --out whole")
     with mock.patch.object(Trainer, "advance", stop_at_step_3), suppress(mechicl.MechiclError):
-        command("train", f"{pins.RUNS['frozen']} --out stopped")
+        command("train", f"{RUN} --out stopped")
+    shutil.copytree("stopped", out / "stopped", ignore=shutil.ignore_patterns("*.png", ".lock"))
+    (out / "whole").mkdir()
+    shutil.copy("whole/metrics.jsonl", out / "whole")
+    outputs = {f"stopped/{key}": value for key, value in pins.outputs("stopped").items()}
+    save_file(outputs, out / "outputs.safetensors")
+
+    shutil.copytree(Path(__file__).parent / "fixtures" / "sweep", "sweep")
     command("sweep", pins.SWEEP)
-    command("export", "--checkpoint frozen --episodes 8 --out export")
-    config = PRESETS["smoke"].override({"classes": 8, "heldout_characters": 2, "layers": 1, "steps": 2})
-    Path("job.pickle").write_bytes(pickle.dumps(Job(config, Store(Path("queued")), Options("cpu"), 1)))
-
-    facts = {"signatures": pins.signatures(), "flags": pins.flags(), "sweep_keys": pins.sweep_keys()}
-    facts["state_keys"] = {name: pins.state_keys(Path(name)) for name in pins.RUNS}
-    Path("pins.json").write_text(json.dumps(facts, indent=1) + "\n")
-    outputs = {f"{name}/{key}": x for name in (*pins.RUNS, *pins.SHIPPED) for key, x in pins.outputs(name).items()}
-    save_file(outputs, "outputs.safetensors")
-
-    # The stopped run stands for all states, which are three times the size of the weights.
-    for name in pins.RUNS:
-        Path(name, "state.safetensors").unlink()
-    unwanted = shutil.ignore_patterns("*.png", "*.lock", "logs", "results")
-    shutil.copytree(".", out, ignore=unwanted)
+    shutil.copytree("sweep/results", out / "results", ignore=shutil.ignore_patterns("*.png", ".lock"))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]))
