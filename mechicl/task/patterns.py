@@ -1,7 +1,8 @@
 """Where the heads of an induction circuit look, as masks over an episode's positions."""
 
 import torch
-from jaxtyping import Bool
+from einops import einsum
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechicl.errors import MechiclError
@@ -38,3 +39,18 @@ def pattern_masks(
     matches = (episodes.classes == episodes.classes[:, slots - 1, None]).repeat_interleave(2, dim=1)[:, :length]
     candidates = query[:, None] & {"same-class": image, "induction": label}[pattern]
     return candidates & matches[:, None], candidates
+
+
+def pattern_score(
+    attention: Float[Tensor, "episode *head query key"], episodes: Episodes, pattern: str
+) -> Float[Tensor, "episode *head"]:
+    """For ICL episodes: 0 where a head cannot tell the targets from other candidates, and 1 where it sees only them.
+
+    This is the score of ``probes.attention_scores``, for attention that is already at hand.
+    """
+    targets, candidates = (mask.tril().expand(len(episodes), -1, -1) for mask in pattern_masks(episodes, pattern))
+    share = targets.sum(dim=-1, keepdim=True) / candidates.sum(dim=-1, keepdim=True).clamp(min=1)
+    counted = (share > 0) & (share < 1)
+    excess = (targets.float() - candidates * share) / (1 - share).clamp(min=1e-6)
+    weights = excess * counted / counted.sum(dim=1, keepdim=True)
+    return einsum(weights.to(attention), attention, "episode query key, episode ... query key -> episode ...")

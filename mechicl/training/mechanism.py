@@ -11,18 +11,7 @@ from torch import Tensor
 
 from mechicl.model.architecture import EPS, Weights, fold_norm
 from mechicl.task.episodes import Episodes
-from mechicl.task.patterns import pattern_masks
 from mechicl.training.fast.transformer import Trace
-
-
-def pattern_scores(passed: Trace, episodes: Episodes, pattern: str) -> Float[Tensor, "n layer head"]:
-    """For ICL episodes: 0 where a head cannot tell the targets from other candidates, and 1 where it sees only them."""
-    targets, candidates = (mask.tril().expand(len(episodes), -1, -1) for mask in pattern_masks(episodes, pattern))
-    share = targets.sum(dim=-1, keepdim=True) / candidates.sum(dim=-1, keepdim=True).clamp(min=1)
-    counted = (share > 0) & (share < 1)
-    excess = (targets.float() - candidates * share) / (1 - share).clamp(min=1e-6)
-    weights = excess * counted / counted.sum(dim=1, keepdim=True)
-    return einsum(weights, passed.patterns, "n query key, n layer head query key -> n layer head")
 
 
 def best_head(scores: Float[Tensor, "n layer head"]) -> float:

@@ -12,9 +12,10 @@ from mechicl.seeds import stream
 from mechicl.task.episodes import Episodes
 from mechicl.task.evaluations import Evaluation, Scores, evaluations
 from mechicl.task.layout import Layout, Ranks
+from mechicl.task.patterns import pattern_score
 from mechicl.task.sampler import Sampler
 from mechicl.training.fast.transformer import FastTransformer, Trace
-from mechicl.training.mechanism import best_head, logit_parts, pattern_scores
+from mechicl.training.mechanism import best_head, logit_parts
 from mechicl.training.network import Network
 
 _BATCH = 64
@@ -62,8 +63,8 @@ def _mechanism(network: Network, sampler: Sampler, episodes: int) -> dict[str, f
 
     with _evaluating(network):
         scores = [
-            (pattern_scores(*passed, "previous-token"), pattern_scores(*passed, "induction"))
-            for passed in traces("icl", sampler.layout.middle_ranks())
+            (pattern_score(passed.patterns, part, "previous-token"), pattern_score(passed.patterns, part, "induction"))
+            for passed, part in traces("icl", sampler.layout.middle_ranks())
         ]
         previous, induction = (best_head(torch.cat(column)) for column in zip(*scores, strict=True))
         row = {"previous_token": previous, "induction": induction}

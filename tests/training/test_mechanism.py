@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import mechicl
+from mechicl.task.patterns import pattern_score
 from mechicl.training.fast.transformer import FastTransformer
-from mechicl.training.mechanism import best_head, logit_parts, pattern_scores
+from mechicl.training.mechanism import best_head, logit_parts
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,7 @@ def test_pattern_scores_are_the_probes(trained, pattern):
     episodes = mechicl.sample_episodes(trained, "icl", 64, label_ranks=(800, 1200))
     reference = mechicl.head_scores(trained, episodes, pattern).select(measure="score").values
     assert reference.max() > 0.2
-    scores = pattern_scores(traced(trained, episodes), episodes, pattern)
+    scores = pattern_score(traced(trained, episodes).patterns, episodes, pattern)
     torch.testing.assert_close(scores.mean(dim=0), reference.float(), atol=1e-5, rtol=0)
 
 
