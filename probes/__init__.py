@@ -11,7 +11,7 @@ from probes.attention import attention_scores
 from probes.circuits.circuit import Circuit
 from probes.circuits.edge_attribution_patching import attribute_edges
 from probes.circuits.edge_patching import patch_edges
-from probes.circuits.evaluation import check_circuit, evaluate_circuit
+from probes.circuits.evaluation import check_circuit
 from probes.circuits.graph import Edge, Graph
 from probes.circuits.ranking import EdgeRanking, rank_edges
 from probes.circuits.scrutiny import CircuitTests
@@ -63,7 +63,6 @@ __all__ = [
     "composition_scores",
     "copying_prompts",
     "copying_scores",
-    "evaluate_circuit",
     "exact",
     "explain_copying",
     "find_circuit",

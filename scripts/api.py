@@ -24,7 +24,7 @@ TOPICS = {
     "Directions": "probes steer patch_subspace",
     "Attribution and read-outs": "probes attribute_logits logit_lens attribute_tokens attribute_inputs linear_readouts",
     "Edges and circuits": "probes Graph Edge attribute_edges patch_edges find_circuit Circuit rank_edges "
-    "EdgeRanking evaluate_circuit check_circuit CircuitTests",
+    "EdgeRanking check_circuit CircuitTests",
     "Copying in language models": "probes measure_copying copying_prompts forecast_copying explain_copying "
     "CopyingExplanation repair_copying",
     "Results and building blocks": "probes Result save_figure last_logits record logit_parts shapley_values "

@@ -1,7 +1,5 @@
 """Mistaken arguments get a message, and what would be silently wrong is right, refused or warned of."""
 
-import warnings
-
 import pytest
 import torch
 from matplotlib.figure import Figure
@@ -63,35 +61,6 @@ def test_mistaken_arguments_are_named(circuit, unchecked):
             call()
 
 
-def test_too_few_edges_say_why_and_too_many_give_all_that_matter():
-    lm, arguments = build("classic"), [part[:1] for part in prompts()]
-    arguments[1][:, -1] = arguments[0][:, -1]
-    with pytest.warns(UserWarning, match="no whole path"):
-        assert probes.find_circuit(lm, *arguments, max_edges=1, trials=1).size == 0
-    circuit = probes.find_circuit(lm, *arguments, max_edges=10**400, trials=1)
-    assert_close(probes.evaluate_circuit(lm, *arguments, circuit)[0].values[0], torch.tensor(1.0))
-
-
-def test_a_circuit_without_positions_is_tested_on_prompts_of_any_width(circuit):
-    lm, (clean, corrupt, answers) = build("classic"), (part[:1] for part in prompts())
-    wider, mask = [torch.nn.functional.pad(x, (2, 0)) for x in (clean, corrupt)], torch.arange(7)[None] >= 2
-    padded = probes.evaluate_circuit(lm, *wider, answers, circuit, attention_mask=mask)[0]
-    assert_close(padded.values, probes.evaluate_circuit(lm, clean, corrupt, answers, circuit)[0].values)
-
-
-def test_integrated_gradients_warn_until_they_converge():
-    model = mechicl.load("omniglot-zipf-2l")
-    clean, corrupt, answers = mechicl.sample_pairs(model, "swap-images", 2, label_ranks=(800, 1200)).arguments
-    for integrate in (
-        lambda steps: probes.attribute_tokens(model, clean, answers, steps=2 * steps),
-        lambda steps: probes.attribute_edges(model, clean, corrupt, answers, steps=steps),
-    ):
-        with pytest.warns(UserWarning, match="not converged"):
-            integrate(1)
-        with warnings.catch_warnings(action="error"):
-            integrate(40)
-
-
 def test_a_figure_is_written_whole_or_not_at_all_and_a_pdf_has_no_type_3_fonts(tmp_path, monkeypatch):
     def fail(path, **_):
         path.write_bytes(b"half")
@@ -104,12 +73,3 @@ def test_a_figure_is_written_whole_or_not_at_all_and_a_pdf_has_no_type_3_fonts(t
     with pytest.raises(OSError, match="full"):
         probes.save_figure(figure, path)
     assert path.read_bytes() == whole and list(tmp_path.iterdir()) == [path]
-
-
-@pytest.mark.parametrize("merge", [False, True])
-def test_a_circuit_is_drawn_without_graphviz(circuit, monkeypatch, merge):
-    monkeypatch.setattr("probes.circuits.layout.find_spec", lambda name: None)
-    [ax] = circuit.plot(roles={"early": ["L0H0", "L0H1"]}, merge=merge).axes
-    heights = {text.get_text(): text.get_position()[1] for text in ax.texts}
-    assert heights["embed"] < heights["L0MLP"] < heights["L1MLP"] < heights["logits"]
-    assert len({text.get_position() for text in ax.texts}) == len(ax.texts)

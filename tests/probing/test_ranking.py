@@ -83,8 +83,7 @@ def test_a_circuit_that_meets_its_metric_and_not_the_output_brings_a_warning():
     with pytest.warns(UserWarning, match="Do not take it for the mechanism"):
         circuit = probes.find_circuit(*task, graph, keep=0.7, trials=5)
     assert circuit.tests.faithfulness.values[0] > 0.7 and not circuit.tests.fresh
-    with pytest.warns(UserWarning, match="another answer"):
-        probes.evaluate_circuit(*task, circuit)
+    assert "another answer" in probes.check_circuit(*task, circuit).verdict
     lm.tokenizer = type("Tokenizer", (), {"pad_token_id": None})()
     with warnings.catch_warnings(action="error"):
         circuit = probes.find_circuit(*task, graph, keep=0.7, trials=5)

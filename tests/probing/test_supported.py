@@ -111,8 +111,8 @@ def paths(lm, name):
 
 def edges(lm, name):
     graph = probes.Graph.of(lm, 5, {"all": torch.ones(5, dtype=torch.bool)})
-    circuit = probes.find_circuit(lm, CLEAN[:1], CORRUPT[:1], ANSWERS[:1], graph, max_edges=30, trials=1)
-    checks = probes.evaluate_circuit(lm, CLEAN[:1], CORRUPT[:1], ANSWERS[:1], circuit)[1].values[-1]
+    assert probes.find_circuit(lm, CLEAN[:1], CORRUPT[:1], ANSWERS[:1], graph, max_edges=30, trials=1).size <= 30
+    checks = probes.check_circuit(lm, CLEAN[:1], CORRUPT[:1], ANSWERS[:1], graph.exists, graph).faithfulness.values[0]
     score = probes.attribute_edges(lm, CLEAN, CORRUPT, ANSWERS, graph, steps=0)
     whole = probes.patch_edges(lm, CLEAN, CORRUPT, ANSWERS, graph, {"all": graph.exists}, normalize=False).values[0]
     change = head_change(lm)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 import probes
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import require_own_model, sample_episodes, sample_pairs
@@ -11,6 +13,8 @@ from mechicl.studies.shared.heads import head_roles
 from mechicl.task.kinds import OF_TRAINING_CLASSES
 from mechicl.task.layout import LabelRanks
 from mechicl.task.patterns import position_groups
+
+_CURVE_POINTS = 14
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,8 @@ class CircuitStudy:
         edges: The circuit's edges, each with its EAP-IG score.
         total_edges: The number of edges in the whole graph.
         roles: Each head's attention patterns.
-        faithfulness: The first result of `probes.evaluate_circuit`, on fresh episodes.
-        curve: Its second result: faithfulness against the number of edges.
+        faithfulness: That of the circuit's tests, on fresh episodes.
+        curve: Faithfulness there against the number of the strongest edges that are kept.
         circuit: What `probes.find_circuit` returned, with its tests on fresh episodes.
 
     Examples:
@@ -118,9 +122,11 @@ def study_circuit(
         steps=steps,
         stability=stability,
         objective=objective,
+        held_out=0,
     )
-    checks = probes.evaluate_circuit(model, *fresh.arguments, circuit, generator=stream(seed, "random circuit"))
     tests = probes.check_circuit(model, *fresh.arguments, circuit, generator=stream(seed, "random circuit"))
+    sizes = np.unique(np.geomspace(1, int(graph.exists.sum()), _CURVE_POINTS).round().astype(int)).tolist()
+    curve = probes.patch_edges(model, *fresh.arguments, graph, {str(size): circuit.strongest(size) for size in sizes})
     edges = dict(zip(graph.edges(circuit.mask), circuit.scores.values[circuit.mask].tolist(), strict=True))
     roles: dict[str, list[str]] = {}
     # The patterns are those of ICL, so need episodes that memory cannot answer.
@@ -133,6 +139,7 @@ def study_circuit(
         edges,
         int(graph.exists.sum()),
         roles,
-        *checks,
+        tests.faithfulness,
+        replace(curve, axes={"edges kept": sizes}),
         replace(circuit, tests=replace(tests, fresh=True)),
     )
