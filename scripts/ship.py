@@ -61,11 +61,11 @@ _QUICK_DEPARTURES = """- Images are 28 × 28 with ink as 1, where the paper's ar
 
 _CURE = """
 - The label embeddings and the output weights are one frozen matrix, and there is no output bias. That is
-  [the cure](../../docs/cure.md) for the selection failure."""
+  [the cure](../../study/README.md#the-cure) for the selection failure."""
 
 _BESIDE_THE_PAPER = """
 At this α the paper reports two-choice ICL of 0.88 under labels 0 and 1. Its IWL is 0.94 on the ten commonest classes,
-and near 0 on the rest. [Findings](../../docs/findings.md) sets the two models side by side.
+and near 0 on the rest. [Findings](../../study/README.md) sets the two models side by side.
 """
 _REBUILT = """
 At step {step:,} the run went on from its weights alone, and Adam's moments were rebuilt at a rate of zero.
