@@ -1,47 +1,53 @@
-"""Write docs/api.md from the docstrings, with griffe2md. A test checks that it is current."""
+"""Write docs/reference from the docstrings, a page a topic. A test checks that it is current."""
 
-import re
-from importlib import import_module
+import ast
+import inspect
+import pkgutil
+import textwrap
+from pathlib import Path
 from typing import Any
 
 import griffe
-from griffe2md import render_object_docs
 
-from study.scripts.results import ROOT
+import probes
 
-PAGE = ROOT / "docs" / "api.md"
+ROOT = Path(__file__).parents[1]
+FOLDER = ROOT / "docs" / "reference"
 TOPICS = {
     "Models": "mechicl load HookedModel save train_model MechiclError",
     "Episodes": "mechicl sample_episodes Episodes sample_pairs Pairs make_episode read_episode OwnEpisode",
     "Accuracy and the circuit": "mechicl measure_accuracy Accuracy Estimate head_scores head_roles attribute_pixels "
-    "study_circuit CircuitStudy plot",
+    "study_circuit CircuitStudy top_activations TopActivations plot",
     "The selection failure": "mechicl explain_failure Explanation verdict forecast_selection check_forecast "
     "ForecastCheck repair_model measure_repairs Repairs trace_training History",
-    "Memory against context": "mechicl score_conflicts ConflictOutcomes study_conflict ConflictStudy top_activations "
-    "TopActivations",
+    "Memory against context": "mechicl score_conflicts ConflictOutcomes study_conflict ConflictStudy",
     "Attention and weights": "probes attention_scores copying_scores composition_scores",
-    "Patching and ablation": "probes patch_activations patch_paths ablate ablation_curve",
-    "Directions": "probes steer patch_subspace",
+    "Patching and ablation": "probes patch_activations patch_paths ablate ablation_curve steer patch_subspace",
     "Attribution and read-outs": "probes attribute_logits logit_lens attribute_tokens attribute_inputs linear_readouts",
     "Edges and circuits": "probes Graph Edge attribute_edges patch_edges find_circuit Circuit rank_edges "
     "EdgeRanking check_circuit CircuitTests",
-    "Copying in language models": "probes measure_copying copying_prompts forecast_copying explain_copying "
+    "Language models": "probes measure_copying copying_prompts forecast_copying explain_copying "
     "CopyingExplanation repair_copying",
-    "Results and building blocks": "probes Result save_figure last_logits record logit_parts shapley_values "
-    "exact ProbeError NoGap",
+    "Results and errors": "probes Result save_figure ProbeError NoGap",
+    "Building blocks": "probes Prompts Batch average last_logits record logit_parts student_interval wilson_interval "
+    "shapley_values exact",
 }
-_INTERNAL = (
+"""Each page's title, with its package and then its names."""
+_INTERNAL = {
     "attach_images",
     "checked_images",
     "claim",
     "check",
     "owners",
+    "specimen",
     "exact",
     "train",
     "hooks",
     "remove_all_hook_fns",
-)
+}
 """Methods that other modules need, and that users are not promised."""
+_TITLES = {"parameters": "Arguments", "attributes": "Attributes", "returns": "Returns", "raises": "Raises"}
+_WIDTH = 100
 
 SETUP = """import torch
 
@@ -55,68 +61,161 @@ explanation = mechicl.explain_failure(model, episodes=8)
 repairs = mechicl.measure_repairs(model, episodes=8)
 mechicl.train_model("runs/tiny", "smoke")
 """
+_INDEX = """# Reference
 
-_INTRODUCTION = f"""# API reference
+These names, and the commands' flags, stay working in later releases, or [the changelog](../../CHANGELOG.md) says how to
+upgrade. So do the model's methods that HookedTransformer has. Other modules and methods are internal.
+`help(mechicl.load)` shows the same text as these pages, and `mechicl.__version__` is the release.
 
-`python -m scripts.api` writes this page from the docstrings, and `help(mechicl.load)` shows the same text. These names,
-and the commands' flags, stay working in later releases. So do the model's methods that HookedTransformer has. Other
-modules and methods are internal. `mechicl.__version__` is the release.
+| page | package | names |
+|---|---|---|
+{topics}
 
-| command | function |
-|---|---|
-| `train` | `train_model` |
-| `evaluate` | `measure_accuracy` |
-| `attention` | `head_scores`, `head_roles` |
-| `patch`, `attribute` | the [probes](probes.md), and `attribute_pixels` |
-| `circuit` | `study_circuit` |
-| `explain`, with `--forecast` or `--training` | `explain_failure`, `check_forecast`, `trace_training` |
-| `conflict` | `study_conflict` |
-| `repair` | `measure_repairs`, `repair_model` |
-| `copying` | `probes.measure_copying` and [its neighbours](#copying-in-language-models) |
-| `predict` | `make_episode`, `read_episode` |
+## Shared arguments
 
-The tests run every example but those on `pythia`, [a language model](language-models.md) that must be downloaded. They
-use few episodes, to be quick, and follow these lines. `ring.png` and `bar.png` are
-two drawings, and `episode.toml` is [an episode](your-data.md#your-own-episode) of them.
+These mean the same in every function of `probes`. In a signature, `Int[Tensor, "episode position"]` is a tensor of
+integers with those two axes.
+
+{shared}
+
+## The examples
+
+The examples use few episodes, to be quick, and follow these lines. `ring.png` and `bar.png` are two drawings,
+`episode.toml` is [an episode](../your-data.md#your-own-episode) of them, and `pythia` is
+[a language model](../language-models.md).
 
 ```python
-{SETUP}```
+{setup}```
 """
 
 
 def names() -> list[str]:
-    return [f"{line.split()[0]}.{name}" for line in TOPICS.values() for name in line.split()[1:]]
+    return [name for topic in TOPICS for name in _names_of(topic)]
 
 
-def _entry(loader: griffe.GriffeLoader, path: str) -> str:
-    package, name = path.split(".")
-    found = loader.modules_collection[f"{getattr(import_module(package), name).__module__}.{name}"]
-    members = [
-        key
-        for key, member in found.all_members.items()
-        if member.docstring and not key.startswith("_") and key not in _INTERNAL
-    ]
-    options: dict[str, Any] = {"heading_level": 3, "summary": False, "show_bases": False, "show_root_full_path": False}
-    options |= {"members": members or False, "inherited_members": True, "docstring_section_style": "list"}
-    text = render_object_docs(found, options | {"separate_signature": True, "merge_init_into_class": False})
-    # The signatures give the types no room, and the page has no anchors for them to link to.
-    text = re.sub(r" \(<code>.*?</code>\) – ", ": ", text).replace("**Parameters:**", "**Arguments:**")
-    text = re.sub(r"\[(\*\*\w+\*\*)\]\(#[\w.]+\)", r"\1", re.sub(r"^- <code>.*?</code> – ", "", text, flags=re.M))
-    text = text.replace(f"### `{name}`", f"### `{path}`", 1).replace(f"#### `{found.path}.", f"#### `{name}.")
-    return re.sub(r"\n{3,}", "\n\n", re.sub(r"[ \t]+$", "", text, flags=re.M)).strip()
+def _names_of(topic: str) -> list[str]:
+    package, *listed = TOPICS[topic].split()
+    return [f"{package}.{name}" for name in listed]
 
 
-def page() -> str:
-    loader = griffe.GriffeLoader(search_paths=[ROOT], docstring_parser="google", allow_inspection=False)
-    loader.docstring_options = {"returns_multiple_items": False, "returns_named_value": False, "warnings": False}
-    for package in ("mechicl", "probes"):
-        loader.load(package)
-    parts = [_INTRODUCTION, " · ".join(f"[{topic}](#{topic.lower().replace(' ', '-')})" for topic in TOPICS)]
+def sections(docstring: str) -> list[griffe.DocstringSection]:
+    parsed = griffe.Docstring(inspect.cleandoc(docstring))
+    return parsed.parse("google", returns_multiple_items=False, returns_named_value=False, warnings=False)
+
+
+def shared_arguments() -> dict[str, str]:
+    """The arguments that the docstring of ``probes`` describes for all its functions."""
+    docstring = (probes.__doc__ or "").replace("Shared arguments:", "Args:")
+    found = [section for section in sections(docstring) if section.kind.value == "parameters"]
+    return {entry.name: entry.description for section in found for entry in section.value}
+
+
+def _bullets(described: dict[str, str]) -> str:
+    return "\n".join(f"- **`{name}`**: {' '.join(text.split())}" for name, text in described.items())
+
+
+def _section(section: griffe.DocstringSection) -> str:
+    kind = section.kind.value
+    if kind == "text":
+        return str(section.value)
+    if kind == "examples":
+        return "\n\n".join(text if part.value == "text" else f"```pycon\n{text}\n```" for part, text in section.value)
+    if kind == "returns":
+        return f"**Returns:** {section.value[0].description}"
+    described = {str(getattr(entry, "name", entry.annotation)): entry.description for entry in section.value}
+    return f"**{_TITLES[kind]}:**\n\n{_bullets(described)}"
+
+
+def _arguments(function: ast.FunctionDef) -> list[str]:
+    """Each as the source writes it, with its type and default."""
+    arguments = function.args
+    positional = [*arguments.posonlyargs, *arguments.args]
+    defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+
+    def written(argument: ast.arg, default: ast.expr | None) -> str:
+        return ast.unparse(argument) + (f" = {ast.unparse(default)}" if default else "")
+
+    found = [text for text in map(written, positional, defaults) if text not in ("self", "cls")]
+    if arguments.vararg:
+        found.append(f"*{ast.unparse(arguments.vararg)}")
+    elif arguments.kwonlyargs:
+        found.append("*")
+    found += map(written, arguments.kwonlyargs, arguments.kw_defaults)
+    if arguments.kwarg:
+        found.append(f"**{ast.unparse(arguments.kwarg)}")
+    return found
+
+
+def _call(opening: str, function: ast.FunctionDef, closing: str) -> str:
+    arguments = _arguments(function)
+    line = f"{opening}({', '.join(arguments)}){closing}"
+    if len(line) <= _WIDTH:
+        return line
+    return "\n".join([f"{opening}(", *(f"    {argument}," for argument in arguments), f"){closing}"])
+
+
+def _class(node: ast.ClassDef) -> str:
+    """With its constructor's arguments, or else with its fields."""
+    lines = []
+    for line in node.body:
+        if isinstance(line, ast.FunctionDef) and line.name == "__init__":
+            return _call(f"class {node.name}", line, "")
+        if isinstance(line, ast.AnnAssign) and not ast.unparse(line.target).startswith("_"):
+            lines.append(f"    {ast.unparse(line.target)}: {ast.unparse(line.annotation)}")
+    return "\n".join([f"class {node.name}:", *lines]) if lines else f"class {node.name}"
+
+
+def _signature(member: Any) -> str:
+    """From the source, since griffe takes the quoted axes of a shape for the names of types."""
+    [node] = ast.parse(textwrap.dedent(member.source)).body
+    if isinstance(node, ast.ClassDef):
+        return _class(node)
+    if not isinstance(node, ast.FunctionDef):
+        return ast.unparse(node)
+    result = ast.unparse(node.returns) if node.returns else "None"
+    if member.is_attribute:
+        return f"{node.name}: {result}"
+    return _call(f"def {node.name}", node, f" -> {result}")
+
+
+def _entry(member: Any, heading: str) -> list[str]:
+    signature = _signature(member).replace("'", '"')
+    return [heading, f"```python\n{signature}\n```", *map(_section, sections(member.docstring.value))]
+
+
+def _page(loader: griffe.GriffeLoader, topic: str) -> str:
+    parts = [f"# {topic}", "[The index](README.md) has the shared arguments, and the lines that the examples follow."]
+    for path in _names_of(topic):
+        value = pkgutil.resolve_name(path)
+        found = loader.modules_collection[f"{value.__module__}.{value.__name__}"]
+        parts += _entry(found, f"## `{path}`")
+        for name, member in found.all_members.items():
+            if member.docstring and not name.startswith("_") and name not in _INTERNAL:
+                parts += _entry(member, f"### `{found.name}.{name}`")
+    return "\n\n".join(parts) + "\n"
+
+
+def _file(topic: str) -> str:
+    return f"{topic.lower().replace(' ', '-')}.md"
+
+
+def _index() -> str:
+    rows = []
     for topic, line in TOPICS.items():
         package, *listed = line.split()
-        parts += [f"## {topic}", *(_entry(loader, f"{package}.{name}") for name in listed)]
-    return "\n\n".join(part.strip() for part in parts) + "\n"
+        rows.append(f"| [{topic}]({_file(topic)}) | `{package}` | {', '.join(f'`{name}`' for name in listed)} |")
+    return _INDEX.format(topics="\n".join(rows), shared=_bullets(shared_arguments()), setup=SETUP)
+
+
+def pages() -> dict[str, str]:
+    """The text of each file."""
+    loader = griffe.GriffeLoader(search_paths=[ROOT], allow_inspection=False)
+    for package in ("mechicl", "probes"):
+        loader.load(package)
+    return {"README.md": _index()} | {_file(topic): _page(loader, topic) for topic in TOPICS}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    FOLDER.mkdir(exist_ok=True)
+    for file, text in pages().items():
+        (FOLDER / file).write_text(text, encoding="utf-8")

@@ -1,23 +1,149 @@
+"""The pages' links lead somewhere, their command lines parse, their tables are current, and their examples run."""
+
+import argparse
 import re
+import runpy
+import shlex
+import sys
+import tomllib
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
-from study.scripts.tables import PAGES, ROOT, filled
+import mechicl
+from study.scripts.tables import filled
+
+ROOT = Path(__file__).parents[2]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+STUDY = sorted(ROOT.glob("study/*.md"))
+OTHERS = [ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/reference/*.md")), *sorted(ROOT.glob("checkpoints/*/*.md"))]
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
-def test_a_page_s_tables_are_current_and_its_links_lead_somewhere(path):
-    text = path.read_text(encoding="utf-8")
-    assert filled(text) == text, "run python -m study.scripts.tables"
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+def name_of(path):
+    return path.relative_to(ROOT).as_posix()
+
+
+def blocks(path, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", read(path), re.M | re.S)
+
+
+def anchors(path):
+    titles = re.findall(r"^#+ (.*)", read(path), re.M)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def broken_links(path):
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", read(path)):
         target = path.parent / file if file else path
-        assert target.exists()
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
+    return broken
+
+
+@pytest.mark.parametrize("path", [*MANUAL, *STUDY, *OTHERS, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=name_of)
+def test_links_lead_somewhere(path):
+    assert broken_links(path) == []
+
+
+def test_a_broken_link_is_caught(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# A title\n[good](#a-title) [bad](page.md#other) [bad](gone.md)")
+    assert broken_links(page) == ["page.md#other", "gone.md#"]
+
+
+def test_the_readme_links_to_every_page():
+    assert [page.name for page in MANUAL[1:] if f"(docs/{page.name})" not in read(MANUAL[0])] == []
 
 
 def test_the_code_map_names_every_folder():
-    text = (ROOT / "docs" / "code-map.md").read_text(encoding="utf-8")
+    text = read(ROOT / "docs" / "code-map.md")
     folders = [file.parent for name in ("mechicl", "probes") for file in (ROOT / name).rglob("__init__.py")]
-    assert [folder for folder in folders if f"`{folder.relative_to(ROOT).as_posix()}/`" not in text] == []
+    assert [name_of(folder) for folder in folders if f"{folder.name}/`" not in text] == []
+
+
+def test_the_tables_are_current():
+    stale = [name_of(path) for path in [*MANUAL, *STUDY] if filled(read(path)) != read(path)]
+    assert stale == [], "run python -m study.scripts.tables"
+
+
+def command_lines():
+    text = "\n".join(map(read, [*MANUAL, *STUDY])).replace("\\\n", "")
+    return sorted({line.strip() for line in re.findall(r"python -m (?!pytest|mechicl\.…)([^`\n#]+)", text)})
+
+
+class Parsed(BaseException):
+    """Stops a command once its flags have been read."""
+
+
+@pytest.fixture
+def parses(readers_folder, monkeypatch):
+    """Runs a command up to the end of its parsing, and says whether it got there."""
+
+    def stopping(parse):
+        def stop(*arguments):
+            parse(*arguments)
+            raise Parsed
+
+        return stop
+
+    for method in ("parse_args", "parse_intermixed_args"):
+        monkeypatch.setattr(argparse.ArgumentParser, method, stopping(getattr(argparse.ArgumentParser, method)))
+
+    def parses(line):
+        module, *flags = shlex.split(line)
+        if not flags:
+            return find_spec(module) is not None
+        monkeypatch.setattr(sys, "argv", [module, *flags])
+        monkeypatch.delitem(sys.modules, module, raising=False)
+        with pytest.raises((Parsed, SystemExit)) as stop:
+            runpy.run_module(module, run_name="__main__")
+        return stop.type is Parsed
+
+    return parses
+
+
+def test_every_command_line_parses(parses):
+    assert len(command_lines()) > 20
+    assert [line for line in command_lines() if not parses(line)] == []
+
+
+def test_a_bad_command_line_is_caught(parses):
+    assert not parses("mechicl.patch --no-such-flag")
+    assert not parses("mechicl.no_such_command")
+
+
+def test_every_toml_example_parses():
+    examples = [block for path in MANUAL for block in blocks(path, "toml")]
+    assert examples
+    assert all(map(tomllib.loads, examples))
+
+
+@pytest.fixture
+def brief_training(monkeypatch):
+    """The examples' runs take minutes, so they get the smallest preset and two steps."""
+    train_model = mechicl.train_model
+
+    def train(out, **settings):
+        return train_model(out, "smoke", **settings | {"steps": 2})
+
+    monkeypatch.setattr(mechicl, "train_model", train)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [path for path in MANUAL if blocks(path, "python")], ids=name_of)
+def test_the_examples_run(path, readers_folder, brief_training, unchecked, call, fetch, monkeypatch):
+    examples = blocks(path, "python")
+    for model in re.findall(r'load_model\("(.*?)"', "".join(examples)):
+        fetch(model)
+    if path.name == "export.md":
+        assert call("export", "--checkpoint", "omniglot-zipf-2l", "--out", "plain", "--episodes", 8)[0] == 0
+        monkeypatch.syspath_prepend(readers_folder)
+    names = {"__name__": __name__}
+    for number, example in enumerate(examples, 1):
+        exec(compile(example, f"{path.name}, example {number}", "exec"), names)

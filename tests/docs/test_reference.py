@@ -2,32 +2,30 @@
 
 import doctest
 import inspect
-import json
 import pkgutil
 import re
 
-import griffe
 import pytest
-from PIL import Image, ImageDraw
 
 import mechicl
 import probes
 from scripts import api
 
 
-def lacking(value):
+def lacking(value, shared=()):
     """What a docstring leaves out."""
-    docstring = griffe.Docstring(inspect.cleandoc(value.__doc__ or ""))
-    sections = {section.kind.value: section.value for section in docstring.parse("google", warnings=False)}
+    docstring = value.__doc__ or ""
+    sections = {section.kind.value: section.value for section in api.sections(docstring)}
     described = [
         entry for kind in ("parameters", "attributes") for entry in sections.get(kind, []) if entry.description
     ]
     is_error = inspect.isclass(value) and issubclass(value, Exception)
     signature = inspect.Signature() if is_error else inspect.signature(value)
     missing = set(signature.parameters) ^ {entry.name.lstrip("*") for entry in described}
+    missing -= set(shared) & set(signature.parameters)
     if not inspect.isclass(value) and signature.return_annotation is not None and "returns" not in sections:
         missing.add("what it returns")
-    if not re.search(r"^ *>>> ", docstring.value, re.M):
+    if not re.search(r"^ *>>> ", docstring, re.M):
         missing.add("an example")
     return missing
 
@@ -41,30 +39,28 @@ def test_a_thin_docstring_is_caught():
         """
 
     assert lacking(probe) == {"tokens", "what it returns", "an example"}
+    assert lacking(probe, shared=["tokens"]) == {"what it returns", "an example"}
 
 
 def test_every_public_name_is_listed_with_its_arguments_its_result_and_an_example():
     public = [f"{package.__name__}.{name}" for package in (mechicl, probes) for name in package.__all__]
     assert sorted(api.names()) == sorted(public)
-    assert {name: missing for name in public if (missing := lacking(pkgutil.resolve_name(name)))} == {}
+    shared = {"mechicl": {}, "probes": api.shared_arguments()}
+    missing = {name: lacking(pkgutil.resolve_name(name), shared[name.split(".")[0]]) for name in public}
+    assert {name: parts for name, parts in missing.items() if parts} == {}
 
 
-def test_the_page_is_current():
-    assert api.page() == api.PAGE.read_text(encoding="utf-8"), "run python -m scripts.api"
+def test_the_pages_are_current():
+    stored = {path.name: path.read_text(encoding="utf-8") for path in api.FOLDER.iterdir()}
+    assert api.pages() == stored, "run python -m scripts.api"
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Integrated gradients")
-def test_the_examples_give_what_they_show(tmp_path, monkeypatch, unchecked):
-    monkeypatch.chdir(tmp_path)
-    for name, shape in (("ring", "ellipse"), ("bar", "line")):
-        image = Image.new("L", (64, 64), 255)
-        getattr(ImageDraw.Draw(image), shape)((12, 12, 52, 52), width=3)
-        image.save(f"{name}.png")
-    context = json.dumps([["ring.png", "ring"], ["bar.png", "bar"]] * 4)
-    (tmp_path / "episode.toml").write_text(f'query = "bar.png"\ncontext = {context}\n')
-    exec(api.SETUP, names := {})
+def test_the_examples_give_what_they_show(readers_folder, unchecked):
+    names = {}
+    exec(api.SETUP, names)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for name in api.names():
         runner.run(doctest.DocTestParser().get_doctest(pkgutil.resolve_name(name).__doc__, dict(names), name, None, 0))
-    assert runner.failures == 0 and runner.tries >= len(api.names())
+    assert runner.failures == 0
+    assert runner.tries >= len(api.names())
