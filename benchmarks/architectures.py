@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import probes
-from benchmarks.ioi import load, sample_prompts, whole_graph
+from benchmarks.ioi import sample_prompts, whole_graph
 from benchmarks.timing import machine, now
 
 MODELS = ("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -19,7 +19,7 @@ def main() -> None:
     args = parser.parse_args()
     print(machine(device := torch.device(args.device)))
     for name in args.models:
-        model = load(name, args.device)
+        model = probes.load_model(name, device=args.device)
         prompts, began = sample_prompts(model, args.prompts, 0), now(device)
         arguments, graph, mask = (model, *prompts[:3]), whole_graph(model, prompts), prompts.mask
         scores = probes.attribute_edges(*arguments, graph, attention_mask=mask)

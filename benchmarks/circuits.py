@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import probes
-from benchmarks.ioi import GPT2, Prompts, load, whole_graph
+from benchmarks.ioi import GPT2, Prompts, whole_graph
 from benchmarks.tasks import TASKS
 from benchmarks.timing import machine, now, peak_gigabytes
 from probes.circuits.edge_patching import EdgePatcher
@@ -75,7 +75,8 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     args = parser.parse_args()
-    model, device = load(GPT2, args.device), torch.device(args.device)
+    device = torch.device(args.device)
+    model = probes.load_model(GPT2, device=device)
     found_on, fresh = (TASKS[args.task](model, n, args.seed + at) for at, n in enumerate((args.prompts, args.fresh)))
     task, options = (model, *found_on[:3], whole_graph(model, found_on)), dict[str, Any](attention_mask=found_on.mask)
     report = {"format": 1, "machine": machine(device)} | {k: v for k, v in vars(args).items() if k != "out"}

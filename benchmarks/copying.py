@@ -5,7 +5,6 @@ import argparse
 import torch
 
 import probes
-from benchmarks.ioi import load
 from benchmarks.timing import machine, peak_gigabytes, race
 
 
@@ -14,7 +13,8 @@ def main() -> None:
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    model, device = load(args.model, args.device), torch.device(args.device)
+    device = torch.device(args.device)
+    model = probes.load_model(args.model, device=device)
     works = {
         "measure_copying": lambda: probes.measure_copying(model, range(1000, 1200)),
         "forecast_copying": lambda: probes.forecast_copying(model),

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Int
 from torch import Tensor
-from transformer_lens import TransformerBridge
 
 import probes
 
@@ -34,10 +33,6 @@ class Prompts(NamedTuple):
     corrupt: Int[Tensor, "episode position"]
     answers: Int[Tensor, "episode 2"]
     mask: Int[Tensor, "episode position"]
-
-
-def load(name: str, device: str) -> Any:
-    return TransformerBridge.boot_transformers(name, device=device, dtype=torch.float32).eval()
 
 
 def whole_graph(model: Any, prompts: Prompts) -> probes.Graph:

@@ -15,7 +15,7 @@ from transformer_lens.tools.analysis.attribution_patching import EdgeAttribution
 
 import mechicl
 import probes
-from benchmarks.ioi import GPT2, load, sample_prompts
+from benchmarks.ioi import GPT2, sample_prompts
 from benchmarks.peer import as_edge
 from benchmarks.timing import machine, now, peak_gigabytes, race
 from mechicl.task.patterns import position_groups
@@ -134,7 +134,7 @@ def edges(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None
 
 def language_model(name: str, device: torch.device, rounds: int) -> None:
     """The prompts have one length, since TransformerLens's function takes no mask."""
-    model = load(name, str(device))
+    model = probes.load_model(name, device=device)
     prompts = sample_prompts(model, 16 * PROMPTS, 0)
     length = int((lengths := prompts.mask.sum(dim=1)).mode().values)
     clean, corrupt, answers = (part[lengths == length][:PROMPTS, -length:].to(device) for part in prompts[:3])

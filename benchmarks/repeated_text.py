@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import probes
-from benchmarks.ioi import GPT2, load
+from benchmarks.ioi import GPT2
 from study.scripts.results import RESULTS
 
 HALF, FOUND_ON, FRESH, BEST = 24, 5, 16, 5
@@ -22,7 +22,7 @@ def sequences(model: Any, n: int, seed: int) -> Tensor:
 
 
 def main() -> None:
-    model = load(GPT2, "cpu")
+    model = probes.load_model(GPT2)
     seen, fresh = sequences(model, FOUND_ON, 0), sequences(model, FRESH, 1)
     places = torch.arange(2 * HALF + 1)
     options: dict[str, Any] = {"metric": "log_prob", "at": (places > HALF) & (places < 2 * HALF)}

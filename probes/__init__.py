@@ -25,6 +25,7 @@ from probes.copying.repair import repair_copying
 from probes.core.averaging import average
 from probes.core.checks import ProbeError
 from probes.core.intervals import student_interval, wilson_interval
+from probes.core.loading import load_model
 from probes.core.modes import exact
 from probes.core.moments import NoGap
 from probes.core.prompts import Batch, Prompts
@@ -69,6 +70,7 @@ __all__ = [
     "forecast_copying",
     "last_logits",
     "linear_readouts",
+    "load_model",
     "logit_lens",
     "logit_parts",
     "measure_copying",

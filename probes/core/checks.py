@@ -71,6 +71,14 @@ def check_precision(model: Model) -> None:
         raise Unsupported(f"This probe needs more precision than {dtype} has: call model.float() first.")
 
 
+def check_finite(model: Model) -> None:
+    for name, weight in model.named_parameters():
+        if weight.numel() and not holds(torch.stack(weight.aminmax()).isfinite()):
+            raise ProbeError(
+                f"The weight {name} holds NaN or infinity, as after training that diverged: use an earlier checkpoint."
+            )
+
+
 def check_differentiable(model: Model) -> None:
     check_precision(model)
     if any(parameter.is_inference() for parameter in model.parameters()):
