@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
     from probes.circuits.diagram import Diagram
 
+_MOST_ARROWS = 1000
+
 Roles = Mapping[str, Iterable[str]]
 """For each role's name, its heads or MLPs, as in ``{"induction": ["L1H3", "L1H6"]}``."""
 
@@ -68,9 +70,9 @@ class Circuit:
         """A diagram from the embedding up to the logits, saved to ``path`` if given.
 
         Heads are coloured by their ``roles``, or with ``merge`` drawn as one box for each. A head with several roles
-        takes the first. An arrow's width shows the scores of its edges, and up to ``most_arrows`` are drawn: the
-        widest, each with its strongest way on to the logits. After ``stability=True``, an arrow without a stable edge
-        is pale.
+        takes the first. An arrow's width shows the scores of its edges, and up to ``most_arrows`` are drawn, which
+        may be 1,000: the widest, each with its strongest way on to the logits. After ``stability=True``, an arrow
+        without a stable edge is pale.
         """
         figure = self._diagram(roles, merge, most_arrows).figure()
         if path is not None:
@@ -84,7 +86,7 @@ class Circuit:
     def _diagram(self, roles: Roles | None, merge: bool, most_arrows: int) -> "Diagram":
         from probes.circuits.diagram import Diagram
 
-        check_count("most_arrows", most_arrows)
+        check_count("most_arrows", most_arrows, most=_MOST_ARROWS)
         if merge and roles is None:
             raise ProbeError("Merging needs to know the heads' roles: give roles={'induction': ['L1H3', 'L1H6']}.")
         listed = isinstance(roles, Mapping) and all(isinstance(each, Iterable) for each in roles.values())

@@ -24,7 +24,9 @@ _STYLES: tuple[Any, ...] = ("-", (0, (5, 1.5)), (0, (0.5, 1)), (0, (4, 1.5, 1, 1
 _FILLS = 0, 3, 4, 5, 6, 2, 7, 1, 9, 10, 11
 """By the order of the roles, with or without members. Roles that differ only after a comma share one."""
 _PALE = 0.25
-_FONT, _LINE, _LETTER = 9, 12, 5.7
+_FONT = 9
+_LINE = 12
+_LETTER = 5.7
 """In points, which are the layout's unit."""
 
 
@@ -51,13 +53,17 @@ class Diagram:
         most: int,
         stable: set[Edge] | None,
     ) -> None:
-        self._roles, self._merge, self._stable, self._marked = roles, merge, set[_Arrow](), stable is not None
+        self._roles = roles
+        self._merge = merge
+        self._stable: set[_Arrow] = set()
+        self._marked = stable is not None
         self._role_names = role_names
         # A group keeps its style in all diagrams of a graph, if there are enough styles for that.
         every = list(graph.axes["position"])
         groups = [each for each in every if len(every) <= len(_STYLES) or any(edge.position == each for edge in edges)]
         self._groups = groups if len(every) > 1 and len(groups) <= len(_STYLES) else []
-        strengths, self._members = defaultdict[_Arrow, float](float), defaultdict[_Box, list[str]](list)
+        strengths: dict[_Arrow, float] = defaultdict(float)
+        self._members: dict[_Box, list[str]] = defaultdict(list)
         for edge, strength in edges.items():
             reader, _, into = edge.destination.partition(".")
             group = self._groups.index(edge.position) if self._groups else 0
@@ -90,11 +96,11 @@ class Diagram:
 
     def _node(self, box: _Box) -> Node:
         """A merged box stands as low as its earliest member."""
-        lines, name = self._label(box), self._members[box][0] if box.merged else box.name
+        lines = self._label(box)
+        name = self._members[box][0] if box.merged else box.name
         part = re.fullmatch(r"L(\d+)(H\d+|MLP)", name)
         depth = 2 * int(part[1]) + (part[2] == "MLP") if part else sys.maxsize if name == "logits" else -1
-        aligned = part is not None and part[2] != "MLP" and not box.merged
-        return Node(max(_LETTER * max(map(len, lines)) + 14, 30), _LINE * len(lines) + 8, depth, aligned)
+        return Node(max(_LETTER * max(map(len, lines)) + 14, 30), _LINE * len(lines) + 8, depth)
 
     def figure(self) -> Figure:
         width, height = self._size / INCH
@@ -146,7 +152,8 @@ class Diagram:
             ax.legend(*zip(*key_entries, strict=True), ncols=4, frameon=False, fontsize=8, **place)
 
     def _key(self, colours: dict[str, Any]) -> list[tuple[Any, str]]:
-        inputs, roles = {arrow.into for arrow in self._arrows}, {self._roles.get(box.name) for box in self._boxes}
+        inputs = {arrow.into for arrow in self._arrows}
+        roles = {self._roles.get(box.name) for box in self._boxes}
         entries = [
             *(
                 (Line2D([], [], color=_INPUTS[at]), f"into {at or 'an MLP or the logits'}")
@@ -169,7 +176,8 @@ class Diagram:
 
 def _strongest(strengths: dict[_Arrow, float], most: int) -> dict[_Arrow, float]:
     """Each arrow brings the strongest way on from it, so that a cut leaves no dead end."""
-    ranked, kept = sorted(strengths, key=lambda arrow: -strengths[arrow]), set[_Arrow]()
+    ranked = sorted(strengths, key=lambda arrow: -strengths[arrow])
+    kept: set[_Arrow] = set()
     onward = {arrow.tail: arrow for arrow in reversed(ranked) if arrow.head != arrow.tail}
     for arrow in ranked:
         path = {arrow}

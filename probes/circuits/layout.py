@@ -1,22 +1,32 @@
-"""Where a diagram's boxes and arrows go, in points. Graphviz decides if it is installed, and else they go in rows."""
+"""Where a diagram's boxes and arrows go, in points, by the layered method of Sugiyama et al. (1981).
 
-from collections import Counter, defaultdict
-from importlib.util import find_spec
+Boxes stand in rows by depth. An arrow gets a narrow lane in each row that it passes, so it never crosses a box. Each
+row is then sorted by where its neighbours are, and pulled as near to them as its widths allow.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.isotonic import isotonic_regression
 
 INCH = 72
-_ROW, _GAP, _TIP = 52, 16, 5
+_BETWEEN_ROWS = 36
+_BOX_MARGIN = 6.0
+_LANE = 6.0
+_TIP = 5
+_SWEEPS = 24
+_UP = np.array([0.0, 1.0])
 
 
 class Node(NamedTuple):
-    """``depth`` orders the nodes from the bottom up. The ``aligned`` nodes of one depth share a row."""
+    """``depth`` orders the nodes from the bottom up."""
 
     width: float
     height: float
     depth: int
-    aligned: bool
 
 
 class Layout(NamedTuple):
@@ -27,66 +37,94 @@ class Layout(NamedTuple):
     curves: list[list[np.ndarray]]
 
 
+@dataclass(eq=False)
+class _Slot:
+    """A box or a lane in a row."""
+
+    row: int
+    width: float
+    x: float = 0.0
+    neighbours: list["_Slot"] = field(default_factory=list)
+
+
 def lay_out(nodes: list[Node], arrows: list[tuple[int, int]]) -> Layout:
-    return (_by_graphviz if find_spec("pygraphviz") else _in_rows)(nodes, arrows)
-
-
-def _by_graphviz(nodes: list[Node], arrows: list[tuple[int, int]]) -> Layout:
-    """Graphviz sees numbered boxes without text, so it needs no fonts, and no name can be read as its syntax."""
-    import pygraphviz
-
-    dot, rows = (
-        pygraphviz.AGraph(directed=True, strict=False, rankdir="BT", ranksep=0.35, nodesep=0.22),
-        defaultdict(list),
-    )
-    for number, node in enumerate(nodes):
-        dot.add_node(number, label="", shape="box", width=node.width / INCH, height=node.height / INCH)
-        if node.aligned:
-            rows[node.depth].append(number)
-    for key, arrow in enumerate(arrows):
-        dot.add_edge(*arrow, key=str(key), arrowsize=0.5)
-    for numbers in rows.values():
-        dot.add_subgraph(numbers, rank="same")
-    dot.layout("dot")
-    curves = []
-    for key, arrow in enumerate(arrows):
-        tip, *curve = dot.get_edge(*arrow, str(key)).attr["pos"].split()
-        curves.append([*map(_point, curve), _point(tip.removeprefix("e,"))])
-    centres = [_point(dot.get_node(number).attr["pos"]) for number in range(len(nodes))]
-    return Layout(_point(dot.graph_attr["bb"])[2:], centres, curves)
-
-
-def _point(text: str) -> np.ndarray:
-    return np.array(text.split(","), dtype=float)
-
-
-def _in_rows(nodes: list[Node], arrows: list[tuple[int, int]]) -> Layout:
-    """A row for each depth. An arrow that skips rows bows out to one side, and may pass behind a box."""
+    """An arrow leaves the top of its tail and enters the bottom of its head, even where that is no higher."""
     depths = sorted({node.depth for node in nodes})
-    centres, bottom = [np.zeros(2)] * len(nodes), 0.0
-    for depth in depths:
-        row = {number: node for number, node in enumerate(nodes) if node.depth == depth}
-        left, height = -sum(node.width + _GAP for node in row.values()) / 2, max(node.height for node in row.values())
-        for number, node in row.items():
-            centres[number] = np.array([left + (node.width + _GAP) / 2, bottom + height / 2])
-            left += node.width + _GAP
-        bottom += height + _ROW
-    curves, twins = [], Counter[tuple[int, int]]()
-    for tail, head in arrows:
-        twins[tail, head] += 1
-        skipped = abs(depths.index(nodes[head].depth) - depths.index(nodes[tail].depth) - 1)
-        side = 1 if centres[tail][0] + centres[head][0] >= 0 else -1
-        bow, shift = side * (40 * skipped**0.5 + 8 * (twins[tail, head] - 1)), side * 3 * (twins[tail, head] - 1)
-        start, tip = centres[tail] + (0, nodes[tail].height / 2), centres[head] + (shift, -nodes[head].height / 2)
-        end = tip - (0, _TIP)
-        curves.append([start, start + np.array([bow, _ROW / 2]), end + np.array([bow, -_ROW / 2]), end, tip])
-    corners = [
-        centre + sign * np.array(node[:2]) / 2 for centre, node in zip(centres, nodes, strict=True) for sign in (-1, 1)
-    ]
-    points = np.array([*corners, *(point for curve in curves for point in curve)])
+    boxes = [_Slot(depths.index(node.depth), node.width + 2 * _BOX_MARGIN) for node in nodes]
+    routes = [_route(boxes[tail], boxes[head]) for tail, head in arrows]
+    slots = boxes + [lane for route in routes for lane in route[1:-1]]
+    _arrange([[slot for slot in slots if slot.row == row] for row in range(len(depths))])
+
+    heights = np.array([max(node.height for node in nodes if node.depth == depth) for depth in depths], dtype=float)
+    levels = np.cumsum(heights + _BETWEEN_ROWS) - heights / 2
+    centres = [np.array([box.x, levels[box.row]]) for box in boxes]
+    exits = _ports(nodes, [tail for tail, _ in arrows], [route[1].x for route in routes])
+    entries = _ports(nodes, [head for _, head in arrows], [route[-2].x for route in routes])
+    curves = []
+    for (tail, head), route, exit, entry in zip(arrows, routes, exits, entries, strict=True):
+        start = centres[tail] + (exit, nodes[tail].height / 2)
+        tip = centres[head] + (entry, -nodes[head].height / 2)
+        heading = 1 if route[-1].row > route[0].row else -1
+        stops = [(start, 1), (np.array([start[0], levels[route[0].row] + heights[route[0].row] / 2]), 1)]
+        for lane in route[1:-1]:
+            for side in (-heading, heading):
+                stops.append((np.array([lane.x, levels[lane.row] + side * heights[lane.row] / 2]), heading))
+        stops.append((np.array([tip[0], levels[route[-1].row] - heights[route[-1].row] / 2 - _TIP]), 1))
+        stops.append((tip - _TIP * _UP, 1))
+        curves.append([*_through(stops), tip])
+
+    halves = np.array([(node.width, node.height) for node in nodes]) / 2
+    points = np.concatenate([centres - halves, centres + halves, *curves])
     low = points.min(axis=0)
-    return Layout(
-        points.max(axis=0) - low,
-        [centre - low for centre in centres],
-        [[point - low for point in curve] for curve in curves],
-    )
+    shifted = [[point - low for point in curve] for curve in curves]
+    return Layout(points.max(axis=0) - low, [centre - low for centre in centres], shifted)
+
+
+def _route(tail: _Slot, head: _Slot) -> list[_Slot]:
+    rows = range(tail.row + 1, head.row) if head.row > tail.row else range(tail.row, head.row - 1, -1)
+    route = [tail, *(_Slot(row, _LANE) for row in rows), head]
+    for one, other in pairwise(route):
+        one.neighbours.append(other)
+        other.neighbours.append(one)
+    return route
+
+
+def _arrange(rows: list[list[_Slot]]) -> None:
+    """Early sweeps heed only the rows that they come from, which untangles the arrows. Later ones straighten them."""
+    for sweep in range(_SWEEPS):
+        heading = 1 if sweep % 2 else -1
+        for row in rows[::heading]:
+            aims = {}
+            for slot in row:
+                behind = [other for other in slot.neighbours if (slot.row - other.row) * heading > 0]
+                heeded = behind if sweep < _SWEEPS // 3 else slot.neighbours
+                aims[slot] = np.mean([other.x for other in heeded or [slot]])
+            row.sort(key=aims.__getitem__)
+            widths = np.array([slot.width for slot in row], dtype=float)
+            packed = np.cumsum(widths) - widths / 2
+            # Slots do not overlap as long as their shifts from the packed places never fall along the row.
+            weights = [max(1, len(slot.neighbours)) for slot in row]
+            shifts = isotonic_regression(np.array([aims[slot] for slot in row]) - packed, sample_weight=weights)
+            for slot, x in zip(row, packed + shifts, strict=True):
+                slot.x = x
+
+
+def _ports(nodes: list[Node], owners: list[int], towards: list[float]) -> list[float]:
+    """Each arrow's offset along its box's edge, in the order of where the arrows lead."""
+    sharing = defaultdict(list)
+    for arrow in sorted(range(len(owners)), key=towards.__getitem__):
+        sharing[owners[arrow]].append(arrow)
+    offsets = []
+    for arrow, owner in enumerate(owners):
+        spacing = min(1.5 * _LANE, (nodes[owner].width - _LANE) / len(sharing[owner]))
+        offsets.append(spacing * (sharing[owner].index(arrow) - (len(sharing[owner]) - 1) / 2))
+    return offsets
+
+
+def _through(stops: list[tuple[np.ndarray, int]]) -> list[np.ndarray]:
+    """Béziers that pass each point upright, heading up (1) or down (-1)."""
+    points = [stops[0][0]]
+    for (start, leaving), (end, arriving) in pairwise(stops):
+        reach = abs(end[1] - start[1]) / 2 if leaving == arriving else _BETWEEN_ROWS / 2
+        points += [start + leaving * reach * _UP, end - arriving * reach * _UP, end]
+    return points
