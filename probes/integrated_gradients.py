@@ -1,13 +1,15 @@
 """Integrated gradients (Sundararajan et al., 2017), by captum."""
 
-import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Integer
 from torch import Tensor
 
+from probes.core.averaging import average
 from probes.core.checks import (
     Model,
     ProbeError,
@@ -20,13 +22,47 @@ from probes.core.checks import (
 )
 from probes.core.metrics import Function, Metric
 from probes.core.modes import probe
-from probes.core.moments import Mean
-from probes.core.progress import progress
-from probes.core.prompts import Mask, Positions, Prompts
+from probes.core.prompts import Batch, Mask, Positions, Prompts
 from probes.core.result import Result
 from probes.core.running import run, watch
 
+MOST_STEPS = 10_000
 _TOLERANCE = 0.05
+_LAST_DOUBLING = 1024
+_FEWEST_TO_SEE_A_SLOPE = 32
+
+
+class Integral(NamedTuple):
+    """The ``sums`` of a result's parts should be the metric's true ``changes``."""
+
+    result: Result
+    sums: Float[Tensor, "*n"]
+    changes: Float[Tensor, "*n"]
+
+
+def until_converged(integrate: Callable[[int], Integral], steps: int) -> Integral:
+    """Doubles the steps while the sums miss the changes. The result gains the baseline ``steps``."""
+    while True:
+        found = integrate(steps)
+        error = (found.sums - found.changes).abs().mean()
+        change = found.changes.abs().mean()
+        if not holds(error.isfinite()):
+            raise ProbeError(
+                "The metric or its gradient is NaN or infinite on the path of integration: check the model's weights, "
+                "or start the path from another baseline."
+            )
+        if holds(error <= _TOLERANCE * change + 1e-5):
+            baselines = found.result.baselines | {"steps": error.new_tensor(steps)}
+            return found._replace(result=replace(found.result, baselines=baselines))
+        if holds(found.sums == 0) and steps >= _FEWEST_TO_SEE_A_SLOPE:
+            raise ProbeError("The metric changes, and its gradient is 0 all along the path: use one that has a slope.")
+        if steps >= _LAST_DOUBLING:
+            raise ProbeError(
+                f"Integrated gradients have not converged in {steps:,} steps: their sum misses the metric's true "
+                f"change, of {change:.3g}, by {error:.3g} on average. The metric may jump along the path: use a "
+                f"smooth one or another baseline, or give more steps, up to {MOST_STEPS:,}."
+            )
+        steps = min(2 * steps, _LAST_DOUBLING)
 
 
 def _integrate(
@@ -39,7 +75,6 @@ def _integrate(
     """Integrated gradients of a batch's metric, and for each row the true change that they should sum to."""
     from captum.attr import IntegratedGradients  # It takes a second, and few commands need it.
 
-    check_count("steps", steps, least=2)
     metric = metric.against(logits := logits_of(inputs))
 
     def output(x: Tensor) -> Tensor:
@@ -67,7 +102,8 @@ def attribute_tokens(
 ) -> Result:
     """Integrated gradients (Sundararajan et al., 2017) of the metric to each token's embedding.
 
-    The parts should sum to the metric's change from the baseline. If they miss it by more than 5%, there is a warning.
+    The parts should sum to the metric's change from the baseline. While they miss it by more than 5% on average, the
+    steps are doubled, up to 1,024. Past that, the probe refuses.
 
     Args:
         model: A model with TransformerLens's names, in evaluation mode.
@@ -75,7 +111,7 @@ def attribute_tokens(
         answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
             reads.
         baseline_tokens: The prompts whose embeddings the path starts from. By default it starts from zeros.
-        steps: The number of points on the path.
+        steps: The number of points on the path to begin with, from 2 to 10,000.
         metric: ``logit_diff``, ``margin``, ``log_prob`` or ``kl``; or a smooth function of ``(logits, answers)`` that
             gives a value for each episode.
         at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
@@ -85,8 +121,8 @@ def attribute_tokens(
         keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
-        A `Result` with the axis position. Its baselines are ``total``, which is that change, and the ``mean convergence
-        error`` and ``largest convergence error`` over the episodes.
+        A `Result` with the axis position. Its baselines are ``total``, which is that change, the ``mean convergence
+        error`` and ``largest convergence error`` over the episodes, and the ``steps`` that were taken.
 
     Examples:
         >>> clean, corrupt, answers = pairs.arguments
@@ -95,9 +131,8 @@ def attribute_tokens(
     """
     prompts = Prompts.paired(model, tokens, tokens if baseline_tokens is None else baseline_tokens, attention_mask)
     check_differentiable(model)
-    starts = None if baseline_tokens is None else prompts.twins
+    check_count("steps", steps, least=2, most=MOST_STEPS)
     measure = Metric.checked(metric, model, answers, len(prompts), smooth=True, at=prompts.measured(at))
-    mean, totals, batches = Mean(prompts.order if keep_episodes else None), [], prompts.batches(batch_size)
 
     def embed(tokens: Tensor) -> Tensor:
         return watch(model, tokens, ["hook_embed"])[1]["hook_embed"]
@@ -105,18 +140,24 @@ def attribute_tokens(
     def logits_of(tokens: Tensor, at: Tensor | None, vectors: Tensor) -> Tensor:
         return run(model, tokens, [("hook_embed", lambda _: vectors)], at=at)
 
-    with progress("Integrating gradients", len(batches)) as advance:
-        for batch in batches:
-            ends = embed(tokens := batch.of(prompts.tokens))
-            origins = torch.zeros_like(ends) if starts is None else embed(batch.of(starts))
+    def integrate(steps: int) -> Integral:
+        sums = []
+        changes = []
+
+        def parts(batch: Batch) -> Float[Tensor, "position n"]:
+            ends = embed(batch.tokens)
+            origins = torch.zeros_like(ends) if baseline_tokens is None else embed(batch.of(prompts.twins))
             bound = measure.of(batch)
-            values, change = _integrate(partial(logits_of, tokens, bound.at), bound, ends, origins, steps)
-            mean.add(batch.widen(values.sum(dim=2).T, 0))
-            totals.append((values.flatten(1).sum(dim=1), change))
-            advance(1)
-    sums, changes = map(torch.cat, zip(*totals, strict=True))
-    baselines = _convergence(sums, changes, steps)
-    return mean.result(measure.quantity, {"position": list(range(prompts.width))}, **baselines)
+            values, change = _integrate(partial(logits_of, batch.tokens, bound.at), bound, ends, origins, steps)
+            sums.append(values.flatten(1).sum(dim=1))
+            changes.append(change)
+            return batch.widen(values.sum(dim=2).T, 0)
+
+        axes = {"position": list(range(prompts.width))}
+        result = average(prompts, parts, measure.quantity, axes, batch_size=batch_size, keep_episodes=keep_episodes)
+        return Integral(result, torch.cat(sums), torch.cat(changes))
+
+    return _with_errors(until_converged(integrate, steps))
 
 
 @probe
@@ -133,8 +174,8 @@ def attribute_inputs(
     at: Tensor | None = None,
     batch_size: int = 8,
 ) -> Result:
-    """Integrated gradients of the metric to inputs that are not tokens, such as pixels. It warns if they have not
-    converged.
+    """Integrated gradients of the metric to inputs that are not tokens, such as pixels. They take steps until they
+    converge, as in `attribute_tokens`.
 
     Args:
         model: A model with TransformerLens's names, in evaluation mode.
@@ -145,7 +186,7 @@ def attribute_inputs(
         answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
             reads.
         axes: A name for each dimension of ``inputs``.
-        steps: The number of points on the path.
+        steps: The number of points on the path to begin with, from 2 to 10,000.
         metric: ``logit_diff``, ``margin``, ``log_prob`` or ``kl``; or a smooth function of ``(logits, answers)`` that
             gives a value for each episode.
         at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
@@ -170,32 +211,31 @@ def attribute_inputs(
         at = Prompts(model, torch.full(answers.shape[:2], -1)).measured(at)
     measure = Metric.checked(metric, model, answers, len(inputs), smooth=True, at=at)
     check_count("batch_size", batch_size)
+    check_count("steps", steps, least=2, most=MOST_STEPS)
+    if baselines.shape != inputs.shape or len(axes) != inputs.ndim:
+        raise ProbeError(
+            f"The inputs are {describe(inputs)}: give baselines of that shape, and {inputs.ndim} names of axes."
+        )
+    labels = {name: list(range(size)) for name, size in zip(axes, inputs.shape, strict=True)}
 
-    def integrate(rows: slice) -> tuple[Tensor, Tensor]:
+    def parts(rows: slice, steps: int) -> tuple[Tensor, Tensor]:
         kept = ... if at is None else at[rows]
         return _integrate(lambda x: logits_of(x, rows)[kept], measure[rows], inputs[rows], baselines[rows], steps)
 
-    found = [integrate(slice(start, start + batch_size)) for start in range(0, len(inputs), batch_size)]
-    values, changes = (torch.cat(part) for part in zip(*found, strict=True))
-    labels = {name: list(range(size)) for name, size in zip(axes, values.shape, strict=True)}
-    totals = _convergence(values.flatten(1).sum(dim=1), changes, steps)
-    return Result.exact(measure.quantity, labels, values, len(values), **totals)
+    def integrate(steps: int) -> Integral:
+        found = [parts(slice(start, start + batch_size), steps) for start in range(0, len(inputs), batch_size)]
+        values, changes = map(torch.cat, zip(*found, strict=True))
+        result = Result.exact(measure.quantity, labels, values, len(values))
+        return Integral(result, values.flatten(1).sum(dim=1), changes)
+
+    return _with_errors(until_converged(integrate, steps))
 
 
-def _convergence(sums: Float[Tensor, " n"], changes: Float[Tensor, " n"], steps: int) -> dict[str, Float[Tensor, ""]]:
-    warn_if_unconverged(errors := (sums - changes).abs(), changes, steps)
-    return {
-        "total": changes.mean(),
+def _with_errors(found: Integral) -> Result:
+    errors = (found.sums - found.changes).abs()
+    baselines = {
+        "total": found.changes.mean(),
         "mean convergence error": errors.mean(),
         "largest convergence error": errors.amax(),
     }
-
-
-def warn_if_unconverged(errors: Float[Tensor, "*n"], changes: Float[Tensor, "*n"], steps: int) -> None:
-    """Integrated gradients must sum to the metric's true change."""
-    if not holds((error := errors.abs().mean()) <= _TOLERANCE * (change := changes.abs().mean()) + 1e-5):
-        warnings.warn(
-            f"Integrated gradients have not converged in {steps} steps: their sum misses the metric's true change, of "
-            f"{change:.3g}, by {error:.3g} on average. Raise the number of steps.",
-            stacklevel=2,
-        )
+    return replace(found.result, baselines=baselines | found.result.baselines)

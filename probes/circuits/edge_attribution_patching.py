@@ -5,6 +5,7 @@ the reference.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from probes.core.progress import progress
 from probes.core.prompts import Mask, Positions
 from probes.core.readers import readers
 from probes.core.result import Result
-from probes.integrated_gradients import warn_if_unconverged
+from probes.integrated_gradients import MOST_STEPS, Integral, until_converged
 
 
 @probe
@@ -48,7 +49,8 @@ def attribute_edges(
 
     An edge's score is its source's clean output less its corrupt one, times the gradient at its destination's input.
     EAP (Syed et al., 2023) takes the gradient on the corrupt run. EAP-IG (Hanna et al., 2024) averages it along the
-    line from the corrupt embeddings to the clean. If that average has not converged, there is a warning.
+    line from the corrupt embeddings to the clean. The scores out of the embedding should then sum to the metric's
+    change. While they miss it by more than 5%, the steps are doubled, up to 1,024. Past that, the probe refuses.
 
     Args:
         model: A model with TransformerLens's names, in evaluation mode.
@@ -57,7 +59,8 @@ def attribute_edges(
         answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
             reads.
         graph: The edges to consider. By default, those of ``Graph.of(model, length)``.
-        steps: 0 for EAP. For EAP-IG, the number of equal parts of the line, at whose midpoints the gradient is taken.
+        steps: 0 for EAP. For EAP-IG, the number of equal parts of the line to begin with, up to 10,000. The gradient is
+            taken at their midpoints.
         metric: ``logit_diff``, ``margin``, ``log_prob`` or ``kl``; or a smooth function of ``(logits, answers)`` that
             gives a value for each episode.
         at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
@@ -70,8 +73,8 @@ def attribute_edges(
         keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
-        A `Result` with the axes source, destination and position, and the baselines ``clean`` and ``corrupt``. It is
-        NaN where there is no edge.
+        A `Result` with the axes source, destination and position, and the baselines ``clean`` and ``corrupt``, and for
+        EAP-IG the ``steps`` that were taken. It is NaN where there is no edge.
 
     Examples:
         >>> result = probes.attribute_edges(model, *pairs.arguments, steps=0)
@@ -82,34 +85,46 @@ def attribute_edges(
         model, clean_tokens, corrupt_tokens, attention_mask, metric, answers, corrupt_answers, smooth=True, at=at
     )
     check_differentiable(model)
-    check_count("steps", steps, least=0)
-    scores = edge_scores(EdgePatcher(task, graph, method, batch_size), steps, keep_episodes)
-    if steps and corrupt_answers is None:
-        # The embedding's edges carry the whole path of integration.
-        change = scores.baselines["clean"] - scores.baselines["corrupt"]
-        warn_if_unconverged(scores.values[0].nansum() - change, change, steps)
-    return scores
+    check_count("steps", steps, least=0, most=MOST_STEPS)
+    return converged_scores(EdgePatcher(task, graph, method, batch_size), steps, keep_episodes)
 
 
-def edge_scores(patcher: EdgePatcher, steps: int, keep_episodes: bool = False) -> Result:
-    graph, order = patcher.graph, patcher.task.prompts.order if keep_episodes else None
-    means, ends = {reader: Mean(order) for reader in readers(patcher.task.prompts.model)}, Mean()
+def converged_scores(patcher: EdgePatcher, steps: int, keep_episodes: bool = False) -> Result:
+    integrate = partial(edge_scores, patcher, keep_episodes=keep_episodes)
+    # A backward hook defines other gradients on purpose, and those need not sum to anything.
+    if not steps or any(module._backward_hooks for module in patcher.task.prompts.model.modules()):
+        return integrate(steps).result
+    return until_converged(integrate, steps).result
+
+
+def edge_scores(patcher: EdgePatcher, steps: int, keep_episodes: bool = False) -> Integral:
+    graph = patcher.graph
+    order = patcher.task.prompts.order if keep_episodes else None
+    means = {reader: Mean(order) for reader in readers(patcher.task.prompts.model)}
+    ends = Mean()
     with progress("Attributing edges", len(patcher.batches)) as advance:
         for index in range(len(patcher.batches)):
             runs = patcher.runs(index)
             for mean, scores in zip(means.values(), _scores(patcher, index, runs, steps), strict=True):
                 mean.add(scores)
-            ends.add(torch.stack([runs.source_value, runs.base_value]))
+            # The whole path is scored on the corrupt run's answers, where the two runs have their own.
+            change = runs.measure(runs.source_end) - runs.base_value
+            ends.add(torch.stack([runs.source_value, runs.base_value, change]))
             advance(1)
     table = ends.value.new_zeros(3 + (ends.n if keep_episodes else 0), *graph.exists.shape)
     for reader, mean in means.items():
-        part, cells = mean.result("", {}), table[:, : reader.sources, reader.inputs.start : reader.inputs.stop]
+        part = mean.result("", {})
+        cells = table[:, : reader.sources, reader.inputs.start : reader.inputs.stop]
         cells[:3] = torch.stack([part.values, part.low, part.high])
         if part.per_episode is not None:
             cells[3:] = part.per_episode
     values, low, high = table.masked_fill_(~graph.exists, torch.nan)[:3]
-    baselines, each = {"clean": ends.value[0], "corrupt": ends.value[1]}, table[3:] if keep_episodes else None
-    return Result(f"estimated {patcher.task.metric.quantity}", graph.axes, values, low, high, ends.n, baselines, each)
+    clean, corrupt, change = ends.value
+    baselines = {"clean": clean, "corrupt": corrupt}
+    each = table[3:] if keep_episodes else None
+    result = Result(f"estimated {patcher.task.metric.quantity}", graph.axes, values, low, high, ends.n, baselines, each)
+    # The embedding's edges carry the whole path of integration.
+    return Integral(result, values[0].where(graph.exists[0], 0).sum(), change)
 
 
 def _scores(

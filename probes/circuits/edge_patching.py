@@ -22,7 +22,9 @@ from probes.core.prompts import TOKENS_PER_BATCH, Mask, Positions
 from probes.core.result import Result
 
 _BYTES_PER_BATCH = 700 * 10**6
-"""For a vector at each of the graph's sources and destinations, for each token."""
+"""For a vector at each of the graph's sources and destinations, for each token, and for the logits under ``at``."""
+_COPIES_OF_LOGITS = 16
+"""As many arrays of their size live at once while a KL divergence and its gradient are taken, with room to spare."""
 
 BYTES_KEPT = 600 * 10**6
 """Of runs, for a search or a test that patches the same episodes many times."""
@@ -97,18 +99,25 @@ class EdgePatcher:
         tokens: int = TOKENS_PER_BATCH,
     ) -> None:
         model = task.prompts.model
-        self.task, self.graph = task, checked_graph(model, graph, task.prompts.width)
+        self.task = task
+        self.graph = checked_graph(model, graph, task.prompts.width)
         self._connect = choose_backend(task.prompts, method).paired_runs
-        affordable = _BYTES_PER_BATCH // (4 * model.cfg.d_model * sum(self.graph.exists.shape[:2]))
-        self._sizes = batch_size, min(tokens, affordable)
-        self.batches, self._kept, self._memory = task.prompts.batches(*self._sizes), dict[int, PairedRuns](), memory
+        numbers = model.cfg.d_model * sum(self.graph.exists.shape[:2])
+        if task.metric.at is not None:
+            numbers += _COPIES_OF_LOGITS * model.W_U.shape[1]
+        self._sizes = batch_size, min(tokens, _BYTES_PER_BATCH // (4 * numbers))
+        self.batches = task.prompts.batches(*self._sizes)
+        self._kept: dict[int, PairedRuns] = {}
+        self._memory = memory
 
     def sample(self, episodes: int, generator: torch.Generator) -> "EdgePatcher":
         """The same on a random few of the episodes, whose runs it keeps."""
         rows = torch.randperm(len(self.task.prompts), generator=generator, device=generator.device)[:episodes]
         few = copy(self)
         few.task = self.task[rows.to(self.task.prompts.tokens.device)]
-        few.batches, few._kept, few._memory = few.task.prompts.batches(*self._sizes), {}, _BYTES_PER_BATCH // 2
+        few.batches = few.task.prompts.batches(*self._sizes)
+        few._kept = {}
+        few._memory = _BYTES_PER_BATCH // 2
         return few
 
     def runs(self, index: int) -> PairedRuns:
@@ -116,9 +125,16 @@ class EdgePatcher:
             return self._kept[index]
         with torch.no_grad():
             runs = self._connect(self.task.sides(self.batches[index]))
-        if runs.nbytes <= self._memory:
-            self._kept[index], self._memory = runs, self._memory - runs.nbytes
+        if (size := self._bytes_of(runs)) <= self._memory:
+            self._kept[index] = runs
+            self._memory -= size
         return runs
+
+    def _bytes_of(self, runs: PairedRuns) -> int:
+        """With the log-probabilities that a KL divergence leaves there. Under ``at``, they can dwarf the traces."""
+        log_probs = len(runs.metric.targets) * self.task.prompts.model.W_U.shape[1] * runs.base_value.element_size()
+        copies = 2 if runs.metric.kind == "kl" else 1
+        return runs.nbytes + runs.base_end.nbytes + runs.source_end.nbytes + copies * log_probs
 
     def checked(self, circuit: Any) -> Edges:
         is_mask = isinstance(circuit, Tensor) and circuit.dtype == torch.bool
@@ -136,7 +152,8 @@ class EdgePatcher:
         gathered = self.task.gatherer(normalize, keep_episodes)
         with progress("Patching edges", len(circuits) * len(self.batches)) as advance:
             for index in range(len(self.batches)):
-                runs, values = self.runs(index), []
+                runs = self.runs(index)
+                values = []
                 for run in runners:
                     values.append(runs.measure(run(index, runs)))
                     advance(1)

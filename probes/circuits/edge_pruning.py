@@ -15,10 +15,13 @@ from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.graph import Edges, top
 from probes.circuits.objective import error
 
-_CANDIDATES, _FEWEST_CANDIDATES = 8, 500
+_CANDIDATES = 8
+_FEWEST_CANDIDATES = 500
 """Only so many edges for each place in the circuit get a gate, which keeps a step cheap."""
 _FIRST_SPREAD = 1.5
-_RATE, _MOMENTUM, _MEMORY = 0.3, 0.8, 0.95
+_RATE = 0.3
+_MOMENTUM = 0.8
+_MEMORY = 0.95
 _SOFTNESS = 0.5
 
 
@@ -33,7 +36,8 @@ class EdgeMask:
         objective: str,
     ) -> None:
         self._objective = objective
-        self._patcher, self._generator, self._exists = patcher, generator, patcher.graph.exists
+        self._patcher = patcher
+        self._generator = generator
         strength = scores.abs().nan_to_num(0)
         self.priority = (_FIRST_SPREAD * (strength / strength.max()).log()).clamp(min=-30)
         # An edge that scores exactly 0 carries the same value in both runs.
@@ -43,12 +47,13 @@ class EdgeMask:
 
     def _shuffled(self) -> Iterator[int]:
         while True:
-            count, generator = len(self._patcher.batches), self._generator
-            yield from torch.randperm(count, generator=generator, device=generator.device).tolist()
+            count = len(self._patcher.batches)
+            yield from torch.randperm(count, generator=self._generator, device=self._generator.device).tolist()
 
     def best(self, size: int) -> Edges:
         """At most ``size`` edges, all on paths to the logits. Later edges take the places of those that are on none."""
-        connected, taken = self._patcher.graph.connected, size
+        connected = self._patcher.graph.connected
+        taken = size
         chosen = connected(top(self.priority, taken, self.useful))
         while (spare := size - int(chosen.sum())) and taken < max(2 * size, 100):
             more = connected(top(self.priority, taken := taken + spare, self.useful))
@@ -81,7 +86,9 @@ class EdgeMask:
 
     def gradient(self, candidates: Edges, gates: Float[Tensor, " candidate"]) -> tuple[Tensor, int]:
         """Of the error on the next batch, and that batch's size."""
-        runs, gates = self._patcher.runs(index := next(self._batches)), gates.clone()
+        index = next(self._batches)
+        runs = self._patcher.runs(index)
+        gates = gates.clone()
         with torch.enable_grad():
             weights = torch.zeros_like(self.priority).masked_scatter(candidates, gates.requires_grad_())
             found = error(self._objective, runs, self._patcher.rerunner(candidates, weights)(index, runs))

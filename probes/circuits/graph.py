@@ -9,10 +9,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from probes.core.checks import Model, ProbeError, check_model, device_of, holds
+from probes.core.checks import Model, ProbeError, check_count, check_model, device_of, holds
 from probes.core.readers import readers
 from probes.core.result import Axes
 from probes.core.sites import layer_parts
+
+_MOST_EDGES = 10**9
 
 Edges = Bool[Tensor, "source destination group"]
 """A set of edges, as a mask over a graph's axes."""
@@ -60,16 +62,28 @@ class Graph:
 
     @classmethod
     def of(cls, model: Model, length: int, groups: Mapping[str, Bool[Tensor, " position"]] | None = None) -> "Graph":
-        """``groups`` divides the ``length`` positions among names. By default each position is its own group."""
+        """``groups`` divides the ``length`` positions among names. By default each position is its own group.
+
+        Its masks may have up to a billion entries.
+        """
         check_model(model)
-        members, layers = _checked_groups(groups, length), range(model.cfg.n_layers)
+        check_count("length", length)
+        layers = range(model.cfg.n_layers)
         sources = ["embed", *(f"L{layer}{part}" for layer in layers for part in layer_parts(model))]
         destinations = []
         for reader in readers(model):
-            names, early = [sources[at] for at in reader.outputs] or ["logits"], reader.layer < layers[-1]
+            names = [sources[at] for at in reader.outputs] or ["logits"]
+            early = reader.layer < layers[-1]
             for part in (".q", ".k", ".v") if reader.kind == "attention" else ("",):
                 destinations += [(name + part, reader.sources, early or part in (".k", ".v")) for name in names]
         labels, upstream, everywhere = zip(*destinations, strict=True)
+        count = int(length) if groups is None else len(groups)
+        if count * max(len(sources) * len(labels), int(length)) > _MOST_EDGES:
+            raise ProbeError(
+                f"A graph of this model over {length:,} positions in {count:,} groups has masks of over a billion "
+                "entries: give fewer groups, such as {'all': torch.ones(length, dtype=torch.bool)}."
+            )
+        members = _checked_groups(groups, length)
         ordered = torch.arange(len(sources))[:, None] < torch.tensor(upstream)
         exists = ordered[:, :, None] & (torch.tensor(everywhere)[:, None] | members[:, -1])
         axes: Axes = {"source": sources, "destination": list(labels), "position": list(groups or range(length))}

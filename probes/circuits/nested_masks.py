@@ -12,9 +12,11 @@ from probes.circuits.edge_pruning import EdgeMask, surplus
 from probes.circuits.graph import Graph, places_by, top
 from probes.core.progress import progress
 
-_CANDIDATES, _FEWEST_CANDIDATES = 4, 1000
+_CANDIDATES = 4
+_FEWEST_CANDIDATES = 1000
 _RATE, _LAST_RATE = 0.7, 0.07
-_FIRST_NOISE, _LAST_NOISE, _SOFTNESS = 0.8, 0.4, 0.7
+_FIRST_NOISE, _LAST_NOISE = 0.8, 0.4
+_SOFTNESS = 0.7
 _NEARNESS = 0.35
 _GOLDEN = 0.618034
 """Steps of this size cover the range of sizes more evenly than random draws would."""
@@ -25,9 +27,11 @@ def learn_places(
 ) -> Int[Tensor, "source destination group"]:
     """Each edge's place in the order, from 0. Small sizes come in late, since a circuit shrinks more easily than it
     grows."""
-    mask, graph = EdgeMask(patcher, scores, generator, objective), patcher.graph
-    edges, longest = int(mask.useful.sum()), max(len(patcher.runs(at).base_value) for at in range(len(patcher.batches)))
-    least, most = min(60, max(2, edges // 500)), min(edges // 2, max(1600, edges // 20))
+    mask = EdgeMask(patcher, scores, generator, objective)
+    edges = int(mask.useful.sum())
+    longest = max(len(batch.tokens) for batch in patcher.batches)
+    least = min(60, max(2, edges // 500))
+    most = min(edges // 2, max(1600, edges // 20))
     with progress("Ranking the edges", updates) as advance:
         for update in range(updates if most >= least else 0):
             done = update / updates
@@ -39,7 +43,7 @@ def learn_places(
             rate = (_RATE + (_LAST_RATE - _RATE) * done) * (episodes / longest) ** 0.5
             mask.priority[candidates] += rate * _step(gates, surplus(-gradient, gates))
             advance(1)
-    return connected_first(graph, mask.priority.masked_fill(~mask.useful, -1e9))
+    return connected_first(patcher.graph, mask.priority.masked_fill(~mask.useful, -1e9))
 
 
 def _step(gates: Float[Tensor, " candidate"], gain: Float[Tensor, " candidate"]) -> Float[Tensor, " candidate"]:
@@ -52,7 +56,8 @@ def _step(gates: Float[Tensor, " candidate"], gain: Float[Tensor, " candidate"])
 def connected_first(graph: Graph, priority: Tensor) -> Int[Tensor, "source destination group"]:
     """The places by priority, except that an edge waits until it lies on a path from the embedding to the logits."""
     places = places_by(-priority.masked_fill(~graph.exists, -torch.inf))
-    links, sources = places.amin(dim=2), range(len(places))
+    links = places.amin(dim=2)
+    sources = range(len(places))
     owners = torch.cat([graph.owners, graph.owners.new_full((1,), len(places))])
     # The place from which each component is reached from the embedding, and from which it reaches the logits.
     heard, told = links.new_full((2, len(places) + 1), places.numel())

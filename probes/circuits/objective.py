@@ -5,13 +5,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from probes.backends.paired_runs import End, PairedRuns
-from probes.core.checks import Model, check_choice
+from probes.core.checks import check_choice
 
 OBJECTIVES = ("metric", "kl", "both")
-
-
-def is_language_model(model: Model) -> bool:
-    return getattr(model, "tokenizer", None) is not None
 
 
 def checked_objective(objective: str | None, metric: object, usual: str) -> str:

@@ -3,23 +3,30 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import final
 
 import numpy as np
 import torch
-from jaxtyping import Int, Integer
+from jaxtyping import Float, Int, Integer
 from torch import Generator, Tensor
 
 from probes.circuits.circuit import Circuit
 from probes.circuits.edge_attribution_patching import edge_scores
-from probes.circuits.edge_patching import EdgePatcher
+from probes.circuits.edge_patching import BYTES_KEPT, EdgePatcher
 from probes.circuits.graph import Edges, Graph, checked_graph
 from probes.circuits.nested_masks import learn_places
 from probes.circuits.objective import checked_objective
 from probes.circuits.resampling import agreement, repeats, split
 from probes.circuits.scrutiny import CircuitTests, examine, profile, shares, warn_if_misleading
-from probes.core.checks import Model, ProbeError, check_count, check_differentiable
+from probes.core.checks import (
+    Model,
+    ProbeError,
+    check_count,
+    check_differentiable,
+    check_model,
+    checked_generator,
+    holds,
+)
 from probes.core.contrast import Contrast
 from probes.core.metrics import QUANTITIES, Function
 from probes.core.modes import exact, probe
@@ -30,6 +37,7 @@ _BYTES_KEPT = 1400 * 10**6
 _NUMBERS_PER_STEP, _FEWEST_TOKENS, _MOST_TOKENS = 85_000, 110, 550
 """Many small steps teach more than a few large ones. A step has as many tokens as make up these numbers of stream."""
 _CURVE_POINTS = 12
+_MOST_UPDATES = 1_000_000
 
 Places = Int[Tensor, "source destination group"]
 
@@ -42,11 +50,14 @@ class EdgeRanking:
     Attributes:
         graph: The graph that was searched.
         places: Each edge's place in the order, from 0. Edges that do not exist come last.
-        curve: On the prompts that were held out, with the axes measure and ``edges kept``: the share of the way from no
-            edges to all, by the ``metric`` and by ``kl``.
+        curve: With the axes measure and ``edges kept``: the share of the way from no edges to all, by the ``metric``
+            and by ``kl``. It is measured on the prompts that were held out. If none were, it is measured on those that
+            were searched, and its quantity says so.
+        held_out: The number of prompts that the search did not see.
         repeated: After ``stability=True``, the places that another seed gave, and each half of the prompts.
-        examine: From a mask to its `CircuitTests`, on the prompts that were held out. It holds the model, so a
-            ranking that is pickled or copied has none, and its circuits come without tests.
+        examine: From a mask to its `CircuitTests`, on the curve's prompts. It refuses once the model's outputs there
+            have changed. It holds the model, so a ranking that is pickled or copied has none, and its circuits come
+            without tests.
 
     Examples:
         >>> ranking = probes.rank_edges(model, *pairs.arguments, updates=5)
@@ -57,6 +68,7 @@ class EdgeRanking:
     graph: Graph
     places: Places
     curve: Result
+    held_out: int
     repeated: list[Places]
     examine: Callable[[Edges], CircuitTests] | None
 
@@ -70,11 +82,15 @@ class EdgeRanking:
     def circuit(self, size: int) -> Circuit:
         """Those edges as a `Circuit`, with its tests. An edge's score there falls with its place."""
         values = (self.places + 1.0).rsqrt().masked_fill(~self.graph.exists, torch.nan)
-        mask, scores = self.strongest(size), Result.exact("1 / sqrt(place)", self.graph.axes, values)
+        mask = self.strongest(size)
+        scores = Result.exact("1 / sqrt(place)", self.graph.axes, values)
         if tests := self.examine(mask) if self.examine else None:
             warn_if_misleading(tests)
-        others = [self._first(places, size) for places in self.repeated]
-        return Circuit(self.graph, mask, scores, tests, *(agreement(mask, *others) if others else ()))
+        circuit = Circuit(self.graph, mask, scores, tests)
+        if not self.repeated:
+            return circuit
+        stable, overlap = agreement(mask, *(self._first(places, size) for places in self.repeated))
+        return replace(circuit, stable=stable, overlap=overlap)
 
     def _first(self, places: Places, size: int) -> Edges:
         check_count("size", size, least=0)
@@ -112,7 +128,7 @@ def rank_edges(
         answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
             reads.
         graph: The edges to consider. By default, those of ``Graph.of(model, length)``.
-        updates: The number of gradient steps. The time grows in proportion.
+        updates: The number of gradient steps, up to a million. The time grows in proportion.
         objective: What to bring close to the clean run's: the whole output (``kl``), the ``metric``, or ``both``. By
             default it is ``kl``, or any metric that you give in place of ``logit_diff``.
         held_out: How many of the prompts to keep from the search, for its tests. By default a sixth, up to 64, if there
@@ -135,11 +151,13 @@ def rank_edges(
         >>> probes.rank_edges(model, *pairs.arguments, updates=5).curve.axes["measure"]
         ['metric', 'kl']
     """
-    check_count("updates", updates, least=0)
-    aim, draws = checked_objective(objective, metric, "kl"), generator or Generator().manual_seed(0)
+    check_count("updates", updates, least=0, most=_MOST_UPDATES)
+    aim = checked_objective(objective, metric, "kl")
+    draws = checked_generator(generator)
     task = Contrast(model, clean_tokens, corrupt_tokens, attention_mask, metric, answers, smooth=True, at=at)
     check_differentiable(model)
-    edges, (searched, tested) = checked_graph(model, graph, task.prompts.width), split(task, held_out, draws)
+    edges = checked_graph(model, graph, task.prompts.width)
+    searched, tested = split(task, held_out, draws)
     tokens = min(_MOST_TOKENS, max(_FEWEST_TOKENS, _NUMBERS_PER_STEP // model.cfg.d_model))
 
     def search(part: Contrast) -> Places:
@@ -148,23 +166,54 @@ def rank_edges(
             part = copy(part)
             part.metric = part.corrupt_metric = replace(part.metric, kind="kl")
         patcher = EdgePatcher(part, edges, method, batch_size, _BYTES_KEPT, tokens)
-        if not (scores := edge_scores(patcher, 1).values).nan_to_num(0).any():
+        if not (scores := edge_scores(patcher, 1).result.values).nan_to_num(0).any():
             raise ProbeError("Every edge scores 0: give counterfactuals that differ, and a metric that has a slope.")
         return learn_places(patcher, scores, aim, updates, draws)
 
-    places, again = search(searched), repeats(searched, search, draws) if stability else []
-    tester = EdgePatcher(tested, edges, method, None)
+    places = search(searched)
+    again = repeats(searched, search, draws) if stability else []
+    fresh = tested is not searched
     sizes = np.unique(np.geomspace(2, int(edges.exists.sum()), _CURVE_POINTS).round().astype(int)).tolist()
-    found = profile(tester, {size: edges.exists & (places < size) for size in sizes})[:2]
-    names = task.metric.quantity, QUANTITIES["kl"]
-    parts = [shares(row, name, {"edges kept": sizes}) for row, name in zip(found, names, strict=True)]
-    values, low, high = (torch.stack([getattr(part, end) for part in parts]) for end in ("values", "low", "high"))
-    curve = Result(
-        "faithfulness", {"measure": ["metric", "kl"], "edges kept": sizes}, values, low, high, len(tested.prompts)
+    found = profile(EdgePatcher(tested, edges, method, None), {size: edges.exists & (places < size) for size in sizes})
+    curve = _curve(found, task.metric.quantity, sizes, fresh)
+    tester = _Tester(tested, edges, method, fresh, found[:2, :2])
+    return EdgeRanking(edges, places, curve, curve.episodes if fresh else 0, again, tester)
+
+
+def _curve(found: Float[Tensor, "3 run episode"], quantity: str, sizes: list[int], fresh: bool) -> Result:
+    metric = shares(found[0], quantity, {"edges kept": sizes})
+    kl = shares(found[1], QUANTITIES["kl"], {"edges kept": sizes})
+    return Result(
+        "faithfulness on held-out prompts" if fresh else "faithfulness on the prompts searched",
+        {"measure": ["metric", "kl"], "edges kept": sizes},
+        torch.stack([metric.values, kl.values]),
+        torch.stack([metric.low, kl.low]),
+        torch.stack([metric.high, kl.high]),
+        metric.episodes,
     )
-    return EdgeRanking(edges, places, curve, again, partial(_examine, tester, tested is not searched))
 
 
-@exact
-def _examine(tester: EdgePatcher, fresh: bool, mask: Edges) -> CircuitTests:
-    return examine(tester, mask, Generator().manual_seed(0), fresh)
+@dataclass(frozen=True, eq=False)
+class _Tester:
+    """``ends`` are the metric and the KL divergence with no edges and with all, as they were after the search.
+
+    A patcher holds copies of some weights and not of others, so one that was kept would mix two models after an edit.
+    """
+
+    task: Contrast
+    graph: Graph
+    method: str
+    fresh: bool
+    ends: Float[Tensor, "2 2 episode"]
+
+    @exact
+    def __call__(self, mask: Edges) -> CircuitTests:
+        check_model(self.task.prompts.model)
+        patcher = EdgePatcher(self.task, self.graph, self.method, None, BYTES_KEPT)
+        drift = (profile(patcher, {})[:2] - self.ends).abs()
+        if not holds(drift <= 1e-3 * self.ends.abs().amax() + 1e-5):
+            raise ProbeError(
+                "The model or the prompts have changed since these edges were ranked: undo that, or rank them again. "
+                "To test the old edges on the new model, give ranking.strongest(size) to check_circuit."
+            )
+        return examine(patcher, patcher.checked(mask), Generator().manual_seed(0), self.fresh)

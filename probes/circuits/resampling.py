@@ -7,17 +7,21 @@ import torch
 from torch import Generator, Tensor
 
 from probes.circuits.graph import Edges
-from probes.core.checks import ProbeError, check_count
+from probes.core.checks import ProbeError, check_count, holds
 from probes.core.contrast import Contrast
+from probes.core.moments import NoGap
 
 T = TypeVar("T")
 
-_SHARE, _FEWEST, _MOST = 6, 4, 64
+_SHARE = 6
+_FEWEST, _MOST = 4, 64
 
 
 def split(task: Contrast, held_out: int | None, generator: Generator) -> tuple[Contrast, Contrast]:
     """The prompts to search on, and those to test on. With none held out, both are the ``task`` itself."""
     total = len(task.prompts)
+    if holds((task.prompts.tokens == task.prompts.twins) | ~task.prompts.real):
+        raise NoGap("Every counterfactual is the same as its prompt, so no edge matters: give ones that differ.")
     if held_out is None:
         held_out = min(total // _SHARE, _MOST) if total >= _SHARE * _FEWEST else 0
     check_count("held_out", held_out, least=0)
@@ -26,9 +30,11 @@ def split(task: Contrast, held_out: int | None, generator: Generator) -> tuple[C
     if not held_out:
         return task, task
     rows = _shuffled(task, generator)
-    searched, tested = rows[held_out:].sort().values, rows[:held_out].sort().values
+    searched = rows[held_out:].sort().values
+    tested = rows[:held_out].sort().values
     # Prompts from templates often repeat, and a repeat of one that is searched is no test.
-    kinds = torch.cat([task.prompts.tokens, task.prompts.twins], dim=1).unique(dim=0, return_inverse=True)[1]
+    pairs = torch.cat([task.prompts.tokens, task.prompts.twins], dim=1)
+    kinds = pairs.unique(dim=0, return_inverse=True)[1]
     tested = tested[~torch.isin(kinds[tested], kinds[searched])]
     return (task[searched], task[tested]) if len(tested) else (task, task)
 

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, final
 
 import torch
@@ -20,7 +21,9 @@ from probes.core.result import Axes, Result
 
 HALF = 0.5
 _QUANTILES = (0.1, 0.5, 0.9)
-_OVERSHOOT, _WIDEST_SPREAD, _WIDEST_GAP = 1.2, 1.5, 0.25
+_OVERSHOOT = 1.2
+_WIDEST_SPREAD = 1.5
+_WIDEST_GAP = 0.25
 
 
 @final
@@ -56,11 +59,11 @@ class CircuitTests:
     @property
     def doubts(self) -> list[str]:
         """A sentence for each test that the circuit fails."""
-        (kept, random, removed), (low, _, high) = self.faithfulness.values.tolist(), self.spread.values.tolist()
+        kept, random, removed = self.faithfulness.values.tolist()
+        low, _, high = self.spread.values.tolist()
+        unknown = math.isnan(kept)
         failures = {
-            "These prompts are too few, or too like their counterfactuals, to test the metric: give more.": math.isnan(
-                kept
-            ),
+            "These prompts are too few, or too like their counterfactuals, to test the metric: give more.": unknown,
             f"It keeps only {kept:z.2f} of the metric.": kept < HALF,
             f"It overshoots the metric, at {kept:.2f}, so it lacks parts that push the other way.": kept > _OVERSHOOT,
             "Its output is further from the model's than that of no circuit at all.": self.kl_left > 1,
@@ -95,14 +98,17 @@ def examine(
     exists = patcher.graph.exists
     lots = torch.rand(exists.shape, generator=generator, device=generator.device).to(exists.device)
     circuits = {"circuit": mask, "random": top(lots, int(mask.sum()), exists), "removed": exists & ~mask}
-    (metric, divergence, same), axes = profile(patcher, circuits), {"circuit": list(circuits)}
+    metric, divergence, same = profile(patcher, circuits)
+    axes = {"circuit": list(circuits)}
     order = patcher.task.prompts.order if keep_episodes else None
 
     def raw(quantity: str, values: Float[Tensor, "run episode"]) -> Result:
-        (mean := Mean(order)).add(values[2:])
+        mean = Mean(order)
+        mean.add(values[2:])
         return mean.result(quantity, axes, empty=values[0].mean())
 
-    divergences, agreement = raw("KL divergence", divergence), raw("share with the model's answer", same)
+    divergences = raw("KL divergence", divergence)
+    agreement = raw("share with the model's answer", same)
     low, high = wilson_interval(agreement.values, agreement.episodes)
     single = (metric[2] - metric[0]) / (metric[1] - metric[0]).where(metric[1] != metric[0], torch.nan)
     spread = single.nanquantile(single.new_tensor(_QUANTILES))
@@ -117,20 +123,25 @@ def examine(
 
 def warn_if_misleading(tests: CircuitTests) -> None:
     """For a circuit that is worse than none, or that does far more for the metric than for the output."""
-    kept, left = float(tests.faithfulness.values[0]), tests.kl_left
+    kept = float(tests.faithfulness.values[0])
+    left = tests.kl_left
     if left > 1.02 or (left > HALF and (kept >= HALF or kept - (1 - left) > _WIDEST_GAP)):
         warnings.warn(f"{tests.verdict} Take more edges, from a search with objective='kl'.", stacklevel=5)
 
 
 def profile(patcher: EdgePatcher, circuits: Mapping[Any, Edges]) -> Float[Tensor, "3 run episode"]:
     """The metric, the KL divergence and the agreement: with no edges, with all, and with each circuit."""
-    reruns, found = [patcher.rerunner(circuit) for circuit in circuits.values()], []
+    reruns = [patcher.rerunner(circuit) for circuit in circuits.values()]
+    found = []
     with progress("Testing circuits", len(patcher.batches)) as advance:
         for index in range(len(patcher.batches)):
-            runs, rows = patcher.runs(index), []
+            runs = patcher.runs(index)
+            rows = []
             answer = runs.logits(runs.source_end).argmax(dim=-1)
-            for end in (runs.base_end, runs.source_end, *(rerun(index, runs) for rerun in reruns)):
-                same = runs.metric.pooled(((logits := runs.logits(end)).argmax(dim=-1) == answer).to(logits))
+            # One at a time, since an end may hold the logits of many positions.
+            for end in chain([runs.base_end, runs.source_end], (rerun(index, runs) for rerun in reruns)):
+                logits = runs.logits(end)
+                same = runs.metric.pooled((logits.argmax(dim=-1) == answer).to(logits))
                 rows.append(torch.stack([runs.measure(end), runs.against_source(logits), same]))
             found.append(torch.stack(rows, dim=1))
             advance(1)
@@ -142,7 +153,8 @@ def shares(values: Float[Tensor, "run episode"], quantity: str, axes: Axes, orde
 
     If those two may not differ, there is no share. A KL divergence does differ, and then only lacks its interval.
     """
-    (gathered := Patched(True, True, order)).add(values[2:], values[0], values[1])
+    gathered = Patched(True, True, order)
+    gathered.add(values[2:], values[0], values[1])
     try:
         return gathered.result(quantity, axes)
     except NoGap:

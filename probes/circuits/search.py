@@ -1,6 +1,5 @@
 """Finding a circuit by EAP-IG and edge pruning: the smallest that is faithful enough, or the best of a size."""
 
-import warnings
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -11,28 +10,32 @@ from jaxtyping import Integer
 from torch import Generator, Tensor
 
 from probes.circuits.circuit import Circuit
-from probes.circuits.edge_attribution_patching import edge_scores
+from probes.circuits.edge_attribution_patching import converged_scores
 from probes.circuits.edge_patching import BYTES_KEPT, EdgePatcher
 from probes.circuits.edge_pruning import EdgeMask
 from probes.circuits.graph import Edges, Graph, places_by
-from probes.circuits.objective import checked_objective, error, is_language_model
+from probes.circuits.objective import checked_objective, error
 from probes.circuits.resampling import agreement, repeats, split
 from probes.circuits.scrutiny import HALF, examine, profile, shares, warn_if_misleading
-from probes.core.checks import Model, ProbeError, check_count, check_differentiable
+from probes.core.checks import Model, ProbeError, check_count, check_differentiable, checked_generator
 from probes.core.contrast import Contrast
 from probes.core.metrics import Function
 from probes.core.modes import probe
 from probes.core.moments import NoGap
 from probes.core.progress import progress
 from probes.core.prompts import Mask, Positions
+from probes.integrated_gradients import MOST_STEPS
 
+_MOST_TRIALS = 100_000
 _TOKENS_PER_STEP = 550
 _STEPS_PER_TRIAL = 2
-_FIRST_SHRINK, _LAST_SHRINK, _PATIENCE = 0.7, 0.99, 4
+_FIRST_SHRINK, _LAST_SHRINK = 0.7, 0.99
+_PATIENCE = 4
 _FIRST_NOISE, _LAST_NOISE = 1.0, 0.2
 _EVERY_PREFIX = 1000
 """Each prefix of the ranking up to this size is tried. Longer ones are tried at steps of a five-hundredth."""
-_SCREEN, _SLACK = 32, 0.05
+_SCREEN = 32
+_SLACK = 0.05
 """So many episodes can rule a circuit out, if it misses by twice their interval's half-width and the slack."""
 
 
@@ -73,13 +76,13 @@ def find_circuit(
         max_edges: Instead, find the circuit of at most this size whose metric is closest to the clean run's, episode by
             episode.
         steps: The steps of EAP-IG, as for `attribute_edges`.
-        trials: The most rounds of training the mask, of two gradient steps each. 0 gives EAP-IG's strongest edges, less
-            those on no path to the logits.
+        trials: The most rounds of training the mask, of two gradient steps each, up to 100,000. 0 gives EAP-IG's
+            strongest edges, less those on no path to the logits.
         objective: What to bring close to the clean run's: the ``metric``, the whole output (``kl``), or ``both``.
             With the last two, ``keep`` also asks that at most half of the empty circuit's KL is left. By default it is
-            ``both`` for a language model's ``logit_diff``, and otherwise ``metric``.
-        held_out: How many of the prompts to keep from the search, for its tests. For a language model it is by default
-            a sixth, up to 64, if there are 24 or more. For other models it is none.
+            ``both``, or any metric that you give in place of ``logit_diff``.
+        held_out: How many of the prompts to keep from the search, for its tests. By default a sixth, up to 64, if there
+            are 24 or more.
         stability: Whether to search three more times at the size found: with another seed, and on each half of the
             prompts.
         metric: ``logit_diff``, ``margin``, ``log_prob`` or ``kl``; or a smooth function of ``(logits, answers)`` that
@@ -93,7 +96,7 @@ def find_circuit(
         attention_mask: 1 for a real token and 0 for padding, on either side.
 
     Returns:
-        A `Circuit`, with its tests. There is a warning if it is empty, or if it matches the metric and not the output.
+        A `Circuit`, with its tests. There is a warning if it matches the metric and not the output.
 
     Examples:
         >>> circuit = probes.find_circuit(model, *pairs.arguments, max_edges=100, trials=0)
@@ -104,13 +107,13 @@ def find_circuit(
         check_count("max_edges", max_edges)
     elif not isinstance(keep, Real | Tensor) or not 0 < float(keep) < 1:
         raise ProbeError(f"keep={keep!r} is out of range: give a number between 0 and 1.")
-    check_count("steps", steps, least=0)
-    check_count("trials", trials, least=0)
+    check_count("steps", steps, least=0, most=MOST_STEPS)
+    check_count("trials", trials, least=0, most=_MOST_TRIALS)
     task = Contrast(model, clean_tokens, corrupt_tokens, attention_mask, metric, answers, smooth=True, at=at)
     check_differentiable(model)
-    language, draws = is_language_model(model), generator or Generator().manual_seed(0)
-    aim = checked_objective(objective, metric, "both" if language else "metric")
-    searched, tested = split(task, 0 if held_out is None and not language else held_out, draws)
+    draws = checked_generator(generator)
+    aim = checked_objective(objective, metric, "both")
+    searched, tested = split(task, held_out, draws)
 
     def begin(part: Contrast) -> "Search":
         return Search(EdgePatcher(part, graph, method, batch_size, BYTES_KEPT, _TOKENS_PER_STEP), steps, draws, aim)
@@ -119,10 +122,9 @@ def find_circuit(
     if max_edges is None:
         mask = search.smallest(keep, trials)
     elif not (mask := search.closest(min(int(max_edges), search.whole.size), trials)).any():
-        warnings.warn(
-            f"The circuit is empty: within max_edges={max_edges}, the strongest edges form no whole path from the "
-            "embedding to the logits, and an edge that lies on none changes nothing. Raise max_edges.",
-            stacklevel=4,
+        raise ProbeError(
+            f"Within max_edges={max_edges}, the strongest edges form no whole path from the embedding to the logits, "
+            "so there is no circuit: allow more edges."
         )
     tester = search.patcher if tested is searched else EdgePatcher(tested, graph, method, batch_size)
     warn_if_misleading(tests := examine(tester, mask, draws, fresh=tested is not searched))
@@ -137,27 +139,34 @@ def find_circuit(
 class Search:
     def __init__(self, patcher: EdgePatcher, steps: int, generator: Generator, objective: str) -> None:
         self._objective = objective
-        self.patcher, self._graph, self._generator = patcher, patcher.graph, generator
+        self.patcher = patcher
+        self._graph = patcher.graph
+        self._generator = generator
         # This refuses, before any search, if the two runs do not differ.
         patcher.patch({"none": torch.zeros_like(self._graph.exists)})
-        self.whole = Circuit(self._graph, self._graph.exists, edge_scores(patcher, steps))
+        self.whole = Circuit(self._graph, self._graph.exists, converged_scores(patcher, steps))
         if not self.whole.scores.values.nan_to_num(0).any():
             raise ProbeError("Every edge scores 0, so nothing guides a search: use a metric that has a slope.")
         self._places = places_by(-self.whole.scores.values.abs().nan_to_num(-1))
-        self._mask, self._failed = EdgeMask(patcher, self.whole.scores.values, generator, objective), set[bytes]()
+        self._mask = EdgeMask(patcher, self.whole.scores.values, generator, objective)
+        self._failed: set[bytes] = set()
 
     def smallest(self, keep: float, trials: int) -> Edges:
         """Each trial trains the gates for a circuit smaller than the best so far. If some fail, it asks for less."""
-        best, shrink, failures = self._passing_prefix(keep), _FIRST_SHRINK, 0
+        best = self._passing_prefix(keep)
+        shrink = _FIRST_SHRINK
+        failures = 0
         with progress("Shrinking the circuit", trials) as advance:
             for trial in range(trials):
                 if not (size := int(int(best.sum()) * shrink)) or shrink > _LAST_SHRINK:
                     break
                 self._train(size, trial / trials)
                 if self._passes(smaller := self._mask.best(size), keep):
-                    best, failures = smaller, 0
+                    best = smaller
+                    failures = 0
                 elif (failures := failures + 1) == _PATIENCE:
-                    shrink, failures = shrink**0.5, 0
+                    shrink **= 0.5
+                    failures = 0
                 advance(1)
         size = 1
         while (prefix := self._prefix(size)).sum() < best.sum():
@@ -190,12 +199,13 @@ class Search:
         return prefix
 
     def _error(self, mask: Edges) -> float:
-        rerun, total = self.patcher.rerunner(mask), 0.0
+        rerun = self.patcher.rerunner(mask)
+        # The metric's error is a norm over the episodes, so the batches' add as squares.
+        power = 2 if self._objective == "metric" else 1
+        total = 0.0
         for index in range(len(self.patcher.batches)):
             runs = self.patcher.runs(index)
-            total += float(error(self._objective, runs, rerun(index, runs))) ** (
-                2 if self._objective == "metric" else 1
-            )
+            total += float(error(self._objective, runs, rerun(index, runs))) ** power
         return total
 
     @cached_property
@@ -211,10 +221,12 @@ class Search:
             if self._screen and (few := self._screen.patch({0: mask})).high + (few.high - few.values) + _SLACK < keep:
                 return False
         if self._objective == "metric":
-            result, near = self.patcher.patch({0: mask}), True
+            result = self.patcher.patch({0: mask})
+            near = True
         else:
             values, divergence, _ = profile(self.patcher, {0: mask})
-            result, near = shares(values, "", {"circuit": [0]}), bool(divergence[2].sum() <= HALF * divergence[0].sum())
+            result = shares(values, "", {"circuit": [0]})
+            near = bool(divergence[2].sum() <= HALF * divergence[0].sum())
         if passes := near and bool((result.low if result.episodes > 1 else result.values) >= keep):
             self._failed.remove(key)
         return passes

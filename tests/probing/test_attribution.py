@@ -74,14 +74,6 @@ def test_ablation_by_hand(model, unrelated):
             probes.ablate(model, tokens, answers, name)
 
 
-def test_token_gradients_converge_and_say_how_well(model, unrelated):
-    clean, corrupt, answers = unrelated
-    coarse, fine = (probes.attribute_tokens(model, clean, answers, corrupt, steps=steps) for steps in (2, 32))
-    change = (difference(model(clean), answers) - difference(model(corrupt), answers)).mean()
-    assert_close((fine.values.sum(), coarse.baselines["total"]), (change, change), atol=1e-3, rtol=0)
-    assert coarse.baselines["mean convergence error"] > 20 * fine.baselines["mean convergence error"]
-
-
 def test_pixel_gradients_fall_on_ink_and_sum_to_the_change(smoke_run):
     model = mechicl.load(smoke_run, data="glyphs")
     batch = mechicl.sample_episodes(model, "icl", 2)

@@ -63,6 +63,8 @@ def test_bad_graphs_are_refused(model, unrelated, unchecked):
     graph = probes.Graph.of(model, 17)
     with pytest.raises(probes.ProbeError, match="exactly one"):
         probes.Graph.of(model, 17, {"odd": position_groups()["label"]})
+    with pytest.raises(probes.ProbeError, match="fewer groups"):
+        probes.Graph.of(model, 10**10)
     with pytest.raises(probes.ProbeError, match="no edge"):
         graph.mask([probes.Edge("L2H0", "L1H0.q", 3)])
     with pytest.raises(probes.ProbeError, match="another model or length"):

@@ -6,10 +6,14 @@ import warnings
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import probes
 from benchmarks.planted import pointer_circuit, pointer_prompts
+from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.nested_masks import connected_first
+from probes.circuits.scrutiny import profile
+from probes.core.contrast import Contrast
 
 
 def setting(redundant, negative, n=30):
@@ -68,6 +72,45 @@ def test_a_repeated_prompt_is_not_fresh():
     assert probes.check_circuit(lm, *prompts, circuit).verdict.startswith("On 2 prompts, ")
 
 
+@pytest.mark.parametrize(
+    ("prompts", "held_out", "where"), [(23, 0, "the prompts searched"), (24, 2, "held-out prompts")]
+)
+def test_the_curve_says_which_prompts_it_is_of(prompts, held_out, where):
+    """Of the four that are drawn from 24, two repeat a prompt that is searched."""
+    task, graph, _ = setting(False, False, prompts)
+    ranking = probes.rank_edges(*task, graph, updates=0)
+    assert ranking.curve.quantity == f"faithfulness on {where}"
+    assert ranking.held_out == held_out and ranking.curve.episodes == (held_out or prompts)
+
+
+@torch.no_grad()
+def test_a_ranking_s_tests_are_of_one_model():
+    task, graph, _ = setting(False, False, n=6)
+    ranking = probes.rank_edges(*task, graph, updates=0)
+    before = ranking.circuit(3).tests.to_dict()
+    attention = task[0].blocks[1].attn
+    for weight in (attention.W_V, task[0].W_U):
+        weight.data *= 2
+        with pytest.raises(probes.ProbeError, match="changed since"):
+            ranking.circuit(3)
+        weight.data /= 2
+    assert ranking.circuit(3).tests.to_dict() == before
+
+
+@pytest.mark.parametrize("method", ["fast", "plain"])
+@torch.no_grad()
+def test_the_runs_that_are_kept_fit_their_memory_with_their_logits(method):
+    config = GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=2000, bos_token_id=0, eos_token_id=0)
+    lm = probes.load_model(GPT2LMHeadModel(config))
+    clean, corrupt = torch.randint(2000, (2, 12, 10), generator=torch.Generator().manual_seed(0))
+    task = Contrast(lm, clean, corrupt, None, "kl", clean, at=torch.ones(10, dtype=torch.bool))
+    patcher = EdgePatcher(task, None, method, batch_size=1, memory=10**6)
+    profile(patcher, {})
+    parts = [part for runs in patcher._kept.values() for part in vars(runs).values()]
+    held = [getattr(part, "clean_log_probs", part) for part in parts]
+    assert 10**6 / 2 < sum(part.nbytes for part in held if isinstance(part, torch.Tensor)) <= 10**6
+
+
 def test_a_redundant_path_is_told():
     task, graph, edges = setting(True, False)
     without_one = probes.check_circuit(*task, graph.mask(edges[1:3]), graph)
@@ -81,10 +124,9 @@ def test_a_circuit_that_meets_its_metric_and_not_the_output_brings_a_warning():
         lm.W_U[[24, 56], 1] = torch.tensor([8.0, -8.0])
     task = lm, clean, corrupt, answers
     with pytest.warns(UserWarning, match="Do not take it for the mechanism"):
-        circuit = probes.find_circuit(*task, graph, keep=0.7, trials=5)
+        circuit = probes.find_circuit(*task, graph, keep=0.7, trials=5, objective="metric", held_out=0)
     assert circuit.tests.faithfulness.values[0] > 0.7 and not circuit.tests.fresh
     assert "another answer" in probes.check_circuit(*task, circuit).verdict
-    lm.tokenizer = type("Tokenizer", (), {"pad_token_id": None})()
     with warnings.catch_warnings(action="error"):
         circuit = probes.find_circuit(*task, graph, keep=0.7, trials=5)
     assert circuit.tests.fresh and circuit.tests.kl_left < 0.5
@@ -93,7 +135,10 @@ def test_a_circuit_that_meets_its_metric_and_not_the_output_brings_a_warning():
 def test_mistakes_are_named(unchecked):
     (lm, clean, corrupt, answers), graph, _ = setting(False, False)
     for other, options, cause in (
-        (clean, {}, "Every edge scores 0"),
+        (clean, {}, "same as its prompt"),
+        (clean, {"metric": "kl", "held_out": 0}, "same as its prompt"),
+        (corrupt, {"generator": 3}, "torch.Generator"),
+        (corrupt, {"updates": 10**10}, "to 1,000,000"),
         (corrupt, {"held_out": 30}, "hold out fewer"),
         (corrupt, {"objective": "KL"}, "metric, kl, both"),
         (corrupt, {"updates": -1}, "updates=-1"),

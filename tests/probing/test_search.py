@@ -1,7 +1,6 @@
-from dataclasses import replace
-
 import pytest
 import torch
+from tiny_models import build, prompts
 from torch.testing import assert_close
 
 import mechicl
@@ -9,6 +8,8 @@ import probes
 from mechicl.task.patterns import position_groups
 from probes.circuits.edge_patching import EdgePatcher
 from probes.core.contrast import Contrast
+
+BY_METRIC = {"objective": "metric", "held_out": 0}
 
 
 @pytest.fixture(scope="module")
@@ -20,11 +21,11 @@ def task():
 
 @pytest.fixture(scope="module")
 def circuit(task):
-    return probes.find_circuit(*task, keep=0.7, trials=12)
+    return probes.find_circuit(*task, keep=0.7, trials=12, **BY_METRIC)
 
 
 def test_no_shorter_prefix_of_the_ranking_passes(task, circuit):
-    unlearned = probes.find_circuit(*task, keep=0.7, trials=0)
+    unlearned = probes.find_circuit(*task, keep=0.7, trials=0, **BY_METRIC)
     prefixes = {str(size): circuit.strongest(size) for size in range(1, 70)}
     passing = probes.patch_edges(*task, prefixes | {"found": circuit.mask}).low >= 0.7
     assert passing[-1] and circuit.size <= unlearned.size <= passing.nonzero()[0] + 1 < 70
@@ -32,13 +33,33 @@ def test_no_shorter_prefix_of_the_ranking_passes(task, circuit):
 
 
 def test_a_circuit_of_a_given_size_beats_the_ranking(task):
-    circuit = probes.find_circuit(*task, max_edges=20, trials=20)
+    circuit = probes.find_circuit(*task, max_edges=20, trials=20, **BY_METRIC)
     learned, ranked = probes.patch_edges(*task, {"learned": circuit.mask, "ranked": circuit.strongest(20)}).values
     assert 18 <= circuit.size <= 20 and learned > ranked + 0.05
 
 
+def test_too_few_edges_say_why_and_too_many_give_all_that_matter():
+    lm = build("classic")
+    arguments = [part[:1] for part in prompts()]
+    arguments[1][:, -1] = arguments[0][:, -1]
+    with pytest.raises(probes.ProbeError, match="no whole path"):
+        probes.find_circuit(lm, *arguments, max_edges=1, trials=1)
+    circuit = probes.find_circuit(lm, *arguments, max_edges=10**400, trials=1)
+    assert_close(circuit.tests.faithfulness.values[0], torch.tensor(1.0))
+
+
+def test_a_circuit_without_positions_is_tested_on_prompts_of_any_width():
+    lm = build("classic")
+    clean, corrupt, answers = (part[:1] for part in prompts())
+    graph = probes.Graph.of(lm, 5, {"all": torch.ones(5, dtype=torch.bool)})
+    circuit = probes.find_circuit(lm, clean, corrupt, answers, graph, max_edges=40, trials=0)
+    wider = [torch.nn.functional.pad(tokens, (2, 0)) for tokens in (clean, corrupt)]
+    padded = probes.check_circuit(lm, *wider, answers, circuit, attention_mask=torch.arange(7)[None] >= 2)
+    assert_close(padded.faithfulness.values[::2], circuit.tests.faithfulness.values[::2])
+
+
 def test_a_metric_that_falls_toward_the_clean_run_serves_too(task):
-    circuit = probes.find_circuit(*task, keep=0.7, trials=4, metric="kl")
+    circuit = probes.find_circuit(*task, keep=0.7, trials=4, metric="kl", held_out=0)
     assert circuit.size < 100 and probes.patch_edges(*task, {"found": circuit.mask}, metric="kl").low >= 0.7
 
 
@@ -46,6 +67,10 @@ def test_a_search_that_cannot_succeed_is_refused(task, unchecked):
     model, clean, _, answers, _ = task
     with pytest.raises(probes.NoGap):
         probes.find_circuit(model, clean, clean, answers, max_edges=5)
+    with pytest.raises(probes.ProbeError, match="has a slope"):
+        probes.find_circuit(
+            *task, steps=0, metric=lambda logits, answers: logits.gather(1, answers).diff()[:, 0].round()
+        )
     with pytest.raises(probes.ProbeError, match="max_edges=0"):
         probes.find_circuit(*task, max_edges=0)
 
@@ -71,36 +96,6 @@ def test_the_gates_gradient_is_a_finite_difference(model, unrelated, method):
         )
 
 
-def boxes(figure):
-    return {text.get_text(): text for text in figure.axes[0].texts}
-
-
-def test_a_diagram_has_a_box_for_each_part_and_none_overlap(circuit, tmp_path):
-    found = boxes(circuit.plot(tmp_path / "circuit.svg"))
-    assert {edge.source for edge in circuit.graph.edges(circuit.mask)} - {"embed"} | {"logits"} <= found.keys()
-    extents = [text.get_window_extent() for text in found.values()]
-    assert not any(one.overlaps(other) for at, one in enumerate(extents) for other in extents[:at])
-    assert found["logits"].get_position()[1] > found["L1H6"].get_position()[1] > found["L0H1"].get_position()[1]
-    assert (tmp_path / "circuit.svg").stat().st_size
-
-
-def test_heads_of_one_role_are_merged_on_request(circuit, tmp_path):
-    roles = {'$\\x$ "<match>': [f"L1H{head}" for head in range(8)]}
-    assert "L1H6" in boxes(circuit.plot(roles=roles))
-    [merged] = [label for label in boxes(circuit.plot(tmp_path / "a.png", roles=roles, merge=True)) if "L1H6" in label]
-    assert "<match>" in merged
-    assert boxes(replace(circuit, mask=circuit.graph.mask([])).plot(tmp_path / "b.png")).keys() == {"logits"}
-    with pytest.raises(probes.ProbeError, match="no head or MLP"):
-        circuit.plot(roles={"L1H6": "induction"})
-
-
-def test_a_diagram_cut_to_its_strongest_arrows_has_no_dead_end(circuit):
-    for most in (1, 4, 9):
-        arrows = circuit._diagram(None, False, most)._arrows
-        assert 0 < len(arrows) <= most
-        assert {arrow.head.name for arrow in arrows} - {arrow.tail.name for arrow in arrows} == {"logits"}
-
-
 def test_the_order_of_the_episodes_does_not_hide_a_passing_prefix():
     model = mechicl.load("omniglot-zipf-2l")
     blocks = (
@@ -109,10 +104,6 @@ def test_the_order_of_the_episodes_does_not_hide_a_passing_prefix():
     )
     arguments = [torch.cat(parts) for parts in zip(*(block.arguments for block in blocks), strict=True)]
     graph = probes.Graph.of(model, 17, position_groups())
-    circuit = probes.find_circuit(model, *arguments, graph, keep=0.6, trials=0)
+    circuit = probes.find_circuit(model, *arguments, graph, keep=0.6, trials=0, **BY_METRIC)
     shorter = {str(size): circuit.strongest(size) for size in range(1, circuit.size)}
     assert (probes.patch_edges(model, *arguments, graph, shorter).low < 0.6).all()
-    with pytest.raises(probes.ProbeError, match="has a slope"):
-        probes.find_circuit(
-            model, *arguments, graph, max_edges=5, metric=lambda x, a: x.gather(1, a).diff()[:, 0].round()
-        )
