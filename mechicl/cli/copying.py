@@ -28,15 +28,21 @@ def main(argv: list[str]) -> None:
             raise MechiclError(f"There is no file {path}: check its name.")
 
     from mechicl.devices import resolve_device
-    from mechicl.studies.copying.loading import load_language_model, read_counts, read_passages
+    from mechicl.studies.copying.loading import read_counts, read_passages
     from mechicl.studies.copying.plots import plot_forecasts
     from mechicl.studies.copying.repair import compare_repairs, require_linear_logits
     from mechicl.studies.copying.study import study_copying, vocabulary
     from mechicl.studies.copying.tables import tables
     from mechicl.text import print_table, print_text
-    from probes import ProbeError, save_figure
+    from probes import ProbeError, load_model, save_figure
 
-    model = load_language_model(args.model, device := resolve_device(args.device))
+    device = resolve_device(args.device)
+    try:
+        model = load_model(args.model, device=device)
+    except ProbeError as error:
+        raise MechiclError(str(error)) from error
+    if model.tokenizer is None:
+        raise MechiclError(f"{args.model} has no tokenizer: save one in its folder, with tokenizer.save_pretrained.")
     counts = args.counts and read_counts(args.counts, vocabulary(model))
     passages = args.text and read_passages(args.text, model)
     try:

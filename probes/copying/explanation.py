@@ -21,7 +21,9 @@ from probes.core.result import Result
 from probes.core.sites import head_names
 from probes.shapley import shapley_values
 
-_LEAST_SCORE, _CONTROLS, _FEW = 0.1, 3, 64
+_LEAST_SCORE = 0.1
+_CONTROLS = 3
+_FEW = 64
 
 
 @final
@@ -80,7 +82,7 @@ def explain_copying(
         bands: Token ids by the name of their band, such as common and rare ones.
         reference: The band to compare the others with. By default, the first.
         examples: As for `measure_copying`.
-        prompts: Prompts for each band, each with a token drawn from it.
+        prompts: Prompts for each band, each with a token drawn from it. A band's may hold 100 million tokens.
         cues: As for `measure_copying`.
         generator: The source of randomness. By default, one of seed 0.
 
@@ -95,17 +97,31 @@ def explain_copying(
     test = CopyingTest(model, examples, cues, generator)
     if not isinstance(bands, Mapping) or not bands:
         raise ProbeError("bands gives token ids by name, as in {'common': range(300, 3000), 'rare': [41_000, 47_000]}.")
-    check_choice("band", reference := next(iter(bands)) if reference is None else reference, list(bands))
+    reference = next(iter(bands)) if reference is None else reference
+    check_choice("band", reference, list(bands))
     check_count("prompts", prompts, least=2)
+    test.check_prompts(prompts)
     pools = {name: test.checked(ids, f"The band {name!r}") for name, ids in bands.items()}
 
     def sample(name: str, n: int) -> CopyingPrompts:
         return test.prompts(pools[name][test.draw(len(pools[name]), n)])
 
-    heads, few = _induction_heads(model, sample(reference, _FEW)), sample(reference, _FEW)
-    options: dict[str, Any] = {"sizes": [len(heads)], "random_groups": _CONTROLS, "generator": test.generator}
-    ablation = ablation_curve(model, few.tokens, few.answers, heads, metric="two_choice", **options)
-    factoring, found, state = Factoring(model, heads), [], test.generator.get_state()
+    heads = _induction_heads(model, sample(reference, _FEW))
+    few = sample(reference, _FEW)
+    ablation = ablation_curve(
+        model,
+        few.tokens,
+        few.answers,
+        heads,
+        sizes=[len(heads)],
+        random_groups=_CONTROLS,
+        metric="two_choice",
+        generator=test.generator,
+        attention_mask=torch.ones_like(few.tokens),
+    )
+    factoring = Factoring(model, heads)
+    state = test.generator.get_state()
+    found = []
     with progress("Taking the copy apart", len(pools)) as advance:
         for name in pools:
             # Every band gets the same cues in the same order, as far as its tokens allow.
@@ -119,7 +135,8 @@ def explain_copying(
     shortfall = torch.stack([torch.stack([*each.values(), sum(each.values(), torch.zeros(()))]) for each in lost])
 
     def mean(quantity: str, values: Tensor, **axis: tuple[str, ...]) -> Result:
-        (gathered := Mean()).add(values)
+        gathered = Mean()
+        gathered.add(values)
         return gathered.result(quantity, {"band": list(pools)} | {name: list(along) for name, along in axis.items()})
 
     accuracy = mean("share of prompts", outcomes, measure=MEASURES)
@@ -137,7 +154,8 @@ def explain_copying(
 
 def _induction_heads(model: Model, prompts: CopyingPrompts) -> list[str]:
     targets, candidates = prompts.right.new_zeros(2, *prompts.right.shape, prompts.right.shape[1])
-    targets[:, -1], candidates[:, -1] = prompts.right, prompts.labels
+    targets[:, -1] = prompts.right
+    candidates[:, -1] = prompts.labels
     real = torch.ones_like(prompts.right)
     scores = attention_scores(model, prompts.tokens, targets, candidates, attention_mask=real).select(measure="score")
     scores_by_head = dict(zip(head_names(model), scores.values.flatten().tolist(), strict=True))

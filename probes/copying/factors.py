@@ -25,8 +25,15 @@ from probes.core.sites import SITES, parse_components
 from probes.core.weights import AttentionWeights, Norm
 
 FACTORS = (
-    *("attention", "copy length", "alignment", "output norm", "final scale"),
-    *("query's MLPs", "other heads", "bias", "best rival"),
+    "attention",
+    "copy length",
+    "alignment",
+    "output norm",
+    "final scale",
+    "query's MLPs",
+    "other heads",
+    "bias",
+    "best rival",
 )
 SOURCES = ("embedding", "earlier heads", "earlier MLPs")
 """Of the stream that the heads read at the label. The first includes any position embedding."""
@@ -41,7 +48,9 @@ def margin(f: Mapping[str, Tensor]) -> Float[Tensor, " n"]:
 class Factoring:
     def __init__(self, model: Model, heads: list[str]) -> None:
         check_precision(model)
-        self._model, self._norm, self._heads = model, Norm.of(model), parse_components(model, heads)
+        self._model = model
+        self._norm = Norm.of(model)
+        self._heads = parse_components(model, heads)
         self._weights = {layer: AttentionWeights.of(model, model.blocks[layer]) for _, layer, _ in self._heads}
         W_U, b_U = weight_and_bias(model, "U")
         self._W_U, self._b_U = norm_of(model, model, "ln_final").fold(
@@ -50,7 +59,10 @@ class Factoring:
 
     def __call__(self, batch: CopyingPrompts) -> tuple[Tensor, Tensor, Tensor]:
         """For each prompt, along the last axis: the ``FACTORS``, the copy's logits by ``SOURCES``, and the outcomes."""
-        model, norm, layers, right = self._model, self._norm, range(self._model.cfg.n_layers), batch.answers[:, 0]
+        model = self._model
+        norm = self._norm
+        layers = range(model.cfg.n_layers)
+        right = batch.answers[:, 0]
         sites = ["resid_pre", "pattern", "attn_out", "resid_post", *["mlp_out"] * has_mlps(model)]
         logits, cache = watch(model, batch.tokens, [SITES[site].hook_name(at) for site in sites for at in layers])
 
@@ -65,25 +77,31 @@ class Factoring:
             layer: torch.stack([seen("resid_pre", 0), total("attn_out", layer), total("mlp_out", layer)])
             for layer in self._weights
         }
-        written, attention = logits.new_zeros(()), logits.new_zeros(())
+        written = logits.new_zeros(())
+        attention = logits.new_zeros(())
         for _, layer, head in self._heads:
-            looks, weights = seen("pattern", layer)[:, head, -1] * batch.right, self._weights[layer]
+            looks = seen("pattern", layer)[:, head, -1] * batch.right
+            weights = self._weights[layer]
             reach = looks / norm.scale(seen("resid_pre", layer))[..., 0]
             read = einsum(inputs[layer], reach, "part n p d, n p -> part n d")
             written = written + norm.centre(read @ weights.per_head[2, head] @ weights.W_O[head])
             attention = attention + looks.sum(dim=1) / len(self._heads)
-        output, scale = self._W_U.T[right], norm.scale(seen("resid_post", layers[-1])[:, -1])
-        sources, mlps, heads = (
-            torch.linalg.vecdot(x, output / scale)
-            for x in (written, total("mlp_out", len(layers))[:, -1], total("attn_out", len(layers))[:, -1])
-        )
+        output = self._W_U.T[right]
+        scale = norm.scale(seen("resid_post", layers[-1])[:, -1])
+        sources = torch.linalg.vecdot(written, output / scale)
+        mlps = torch.linalg.vecdot(total("mlp_out", len(layers))[:, -1], output / scale)
+        heads = torch.linalg.vecdot(total("attn_out", len(layers))[:, -1], output / scale)
         # The query's own embedding writes next to nothing, and is counted with the other heads.
         rest = heads - sources.sum(dim=0) + torch.linalg.vecdot(seen("resid_pre", 0)[:, -1], output / scale)
-        centred, attention = logits - logits.mean(dim=1, keepdim=True), attention.clamp(min=_TINY)
+        centred = logits - logits.mean(dim=1, keepdim=True)
+        attention = attention.clamp(min=_TINY)
         error = sources.sum(dim=0) + mlps + rest + self._b_U[right] - centred.gather(1, right[:, None])[:, 0]
         if not holds(error.abs() <= 1e-3 * logits.abs().amax().clamp(min=1)):
             raise refusal(model, "Taking the copy apart needs logits that are a sum of the components' outputs")
-        copy, rival = written.sum(dim=0), centred.scatter(1, right[:, None], -torch.inf).amax(dim=1)
-        product = attention, copy.norm(dim=1) / attention, F.cosine_similarity(copy, output), output.norm(dim=1)
-        factors = torch.stack([*product, scale[:, 0], mlps, rest, self._b_U[right], rival])
+        copy = written.sum(dim=0)
+        length = copy.norm(dim=1) / attention
+        alignment = F.cosine_similarity(copy, output)
+        rival = centred.scatter(1, right[:, None], -torch.inf).amax(dim=1)
+        bias = self._b_U[right]
+        factors = torch.stack([attention, length, alignment, output.norm(dim=1), scale[:, 0], mlps, rest, bias, rival])
         return factors, sources, outcomes(logits, batch.answers)

@@ -1,11 +1,12 @@
 """Each token's full-output accuracy, from the stream that ``mean_field.py`` expects of it.
 
 x        = final norm(the token's stream + one shared prompt's noise)
-margin   = the token's logit at x − the largest other logit
+margin   = the token's logit at x − the largest other logit, after any scale and soft cap
 forecast = the mean over shared prompts of sigmoid(margin)
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from einops import einsum
@@ -14,13 +15,16 @@ from torch import Generator, Tensor
 
 from probes.copying.mean_field import MeanField
 from probes.copying.prompts import CopyingTest, Ids
-from probes.core.checks import Model, device_of
+from probes.copying.rivals import Rivals
+from probes.core.checks import Model, device_of, holds
 from probes.core.model_facts import refusal, weight_and_bias
-from probes.core.modes import exact
+from probes.core.modes import exact, full_precision
 from probes.core.progress import progress
 
-_TOKENS_AT_ONCE, _NOISES = 256, 128
-_RIVALS_PER_TOKEN, _RIVALS_PER_PROMPT = 24, 16
+_TOKENS_AT_ONCE = 256
+_NOISES = 128
+_RIVALS_PER_TOKEN = 24
+_RIVALS_PER_PROMPT = 16
 
 
 @exact
@@ -40,7 +44,8 @@ def forecast_copying(
 
     Args:
         model: A causal language model with TransformerLens's names, in evaluation mode.
-        token_ids: The tokens to forecast, by default all. A token's forecast does not depend on the others.
+        token_ids: The tokens to forecast, by default all that the tokenizer has. A token's forecast does not depend on
+            the others.
         examples: As for `measure_copying`.
         cues: As for `measure_copying`.
         generator: The source of the shared prompts. By default, one of seed 0.
@@ -52,44 +57,68 @@ def forecast_copying(
         >>> worst = probes.forecast_copying(pythia).argsort()[:20]  # doctest: +SKIP
     """
     test = CopyingTest(model, examples, cues, generator)
-    ids = torch.arange(test.size) if token_ids is None else test.checked(token_ids)
-    return torch.cat([margins.sigmoid().mean(dim=1) for _, margins in Forecaster(test).all(ids)])
+    ids = torch.arange(test.vocabulary) if token_ids is None else test.checked(token_ids)
+    forecaster = Forecaster(test)
+    margins = (forecaster.output(race.own) - forecaster.output(race.rival) for race in forecaster.races(ids))
+    return torch.cat([margin.sigmoid().mean(dim=1) for margin in margins])
+
+
+class Race(NamedTuple):
+    """Some tokens' mean normalised streams, their logits, and their best rivals', before any scale and soft cap."""
+
+    stream: Float[Tensor, "token d_model"]
+    own: Float[Tensor, "token prompt"]
+    rival: Float[Tensor, "token prompt"]
 
 
 class Forecaster:
     def __init__(self, test: CopyingTest) -> None:
-        self.field, model = MeanField(test), test.model
-        (W_U, self._b_U), self.norm = weight_and_bias(model, "U"), getattr(model, "ln_final", torch.nn.Identity())
-        self._rows, self._noise, final = W_U.T, self.field.noise[:_NOISES], self.field.final
-        # A soft cap or a scale leaves the order of the logits as it is. Rounding may break a tie.
-        if len(W_U) != final.shape[1] or (self._logits(final).argmax(dim=1) == self.field.chosen).float().mean() < 0.9:
-            raise refusal(model, "The forecast needs logits that follow from the final norm and the output weights")
-        self._usual = _rivals(
-            self._logits(self._noise + final.mean(dim=0)), self.field.shared.answers[:_NOISES, 0], _RIVALS_PER_PROMPT
-        )
+        model = test.model
+        W_U, self._b_U = weight_and_bias(model, "U")
+        self._rows = W_U.T
+        self.norm = getattr(model, "ln_final", torch.nn.Identity())
+        self._cap = max(0, getattr(model.cfg, "output_logits_soft_cap", None) or 0)
+        with full_precision():
+            self.field = MeanField(test)
+            self._measure_scale()
+        self._noise = self.field.noise[:_NOISES]
+        self._rivals = Rivals(self._rows, self._b_U)
+        usual = self._normed(self._noise + self.field.final.mean(dim=0))
+        self._usual = self._rivals(usual, self.field.shared.answers[:_NOISES, 0], _RIVALS_PER_PROMPT)
 
-    def all(self, ids: Int[Tensor, " token"]) -> Iterator[tuple[Tensor, Tensor]]:
-        """For one part of the tokens at a time: their mean normalised streams, and margins ``[token, prompt]``."""
+    def output(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+        """What the model makes of the output layer's logits."""
+        scaled = self._scale * logits
+        return self._cap * torch.tanh(scaled / self._cap) if self._cap else scaled
+
+    def races(self, ids: Int[Tensor, " token"]) -> Iterator[Race]:
+        """For one part of the tokens at a time. Only the likeliest rivals of a token, and of a prompt, are tried."""
         with progress("Forecasting", len(ids)) as advance:
             for part in ids.to(device_of(self.field.model)).split(_TOKENS_AT_ONCE):
-                logits, streams = self.field(part)
+                streams = self.field(part)
                 x = self.norm(streams[:, None] + self._noise)
-                yield x.mean(dim=1), self._margins(part, x, _rivals(logits, part, _RIVALS_PER_TOKEN))
+                rivals = self._rivals(self._normed(streams), part, _RIVALS_PER_TOKEN)
+                tried = torch.cat([part[:, None], rivals], dim=1)
+                logits = torch.baddbmm(self._b_U[tried][:, None], x, self._rows[tried].mT)
+                usual = einsum(x, self._rows[self._usual], "t n d, n rival d -> t n rival") + self._b_U[self._usual]
+                usual.masked_fill_(self._usual == part[:, None, None], -torch.inf)
+                yield Race(x.mean(dim=1), logits[..., 0], torch.maximum(logits[..., 1:].amax(dim=2), usual.amax(dim=2)))
                 advance(len(part))
 
-    def _logits(self, streams: Float[Tensor, "n d_model"]) -> Float[Tensor, "n output"]:
-        return torch.addmm(self._b_U, self.norm(streams[None])[0], self._rows.T)
+    def _normed(self, streams: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
+        return self.norm(streams[None])[0]
 
-    def _margins(
-        self, ids: Int[Tensor, " token"], x: Float[Tensor, "token prompt d_model"], rivals: Int[Tensor, "token rival"]
-    ) -> Float[Tensor, "token prompt"]:
-        """Only the likeliest rivals of the token, and of the prompt, are tried."""
-        own = torch.cat([ids[:, None], rivals], dim=1)
-        logits = torch.baddbmm(self._b_U[own][:, None], x, self._rows[own].mT)
-        usual = einsum(x, self._rows[self._usual], "t n d, n rival d -> t n rival") + self._b_U[self._usual]
-        usual = usual.masked_fill_(self._usual == ids[:, None, None], -torch.inf)
-        return logits[..., 0] - torch.maximum(logits[..., 1:].amax(dim=2), usual.amax(dim=2))
-
-
-def _rivals(logits: Float[Tensor, "n output"], own: Int[Tensor, " n"], count: int) -> Int[Tensor, "n rival"]:
-    return logits.scatter_(1, own[:, None], -torch.inf).topk(min(count, logits.shape[1] - 1), sorted=False).indices
+    def _measure_scale(self) -> None:
+        """Each family of models keeps it under another name, so it is read off the logits, and checked on them."""
+        real = self.field.logits
+        if self._rows.shape == (real.shape[1], self.field.final.shape[1]):
+            linear = torch.addmm(self._b_U, self._normed(self.field.final[: len(real)]), self._rows.T)
+            uncapped = self._cap * torch.atanh(real / self._cap) if self._cap else real
+            # Near the cap, rounding has lost what a logit was.
+            telling = real.abs() < 0.99 * (self._cap or torch.inf)
+            self._scale = (uncapped * linear).where(telling, 0).sum() / linear.square().where(telling, 0).sum()
+            if holds((self.output(linear) - real).abs() <= 1e-3 * real.where(real.isfinite(), 0).abs().amax()):
+                return
+        raise refusal(
+            self.field.model, "The forecast needs logits that follow from the final norm and the output weights"
+        )

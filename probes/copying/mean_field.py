@@ -13,6 +13,7 @@ token's effect on the other positions are left out. No accuracy enters.
 """
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -21,55 +22,100 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from probes.copying.measure import check_logits
 from probes.copying.prompts import CopyingPrompts, CopyingTest
 from probes.core.checks import check_precision
 from probes.core.model_facts import refusal
-from probes.core.running import Edit, watch
+from probes.core.running import Edit, run, watch
 from probes.core.sites import SITES
 
-_SHARED, _ATTENTIONS = 256, 32
+_SHARED = 256
+_ATTENTIONS = 32
+_SPECIMENS = 8
 _STREAMS = 2
 """The first two groups of positions have a stream that the token changes."""
 
 
+class _Done(Exception):
+    pass
+
+
 class MeanField:
-    """``final`` is the real last stream of each shared prompt, and ``noise`` is what the estimate misses of it."""
+    """``final`` is the real last stream of each shared prompt, and ``noise`` is what the estimate misses of it.
+
+    ``logits`` are the model's own on the first few of those prompts.
+    """
 
     def __init__(self, test: CopyingTest) -> None:
-        check_precision(model := test.model)
-        self.model, self.shared = model, test.prompts(test.draw(test.known, _SHARED))
-        self._layers, self._centres = range(model.cfg.n_layers), dict[tuple[str, int], Tensor]()
+        check_precision(test.model)
+        self.model = test.model
+        if any(hasattr(block.attn, gate) for block in self.model.blocks for gate in ("hook_q_gate", "gate")):
+            raise refusal(self.model, "The forecast needs heads that put out their attention times their values")
+        self.shared = test.prompts(test.draw(test.vocabulary, _SHARED))
+        self.logits = run(self.model, self.shared.tokens[:_SPECIMENS])
+        self._layers = range(self.model.cfg.n_layers)
         parts = [self._observe(batch) for batch in self.shared.batches()]
         self._real = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
-        self.final, self.chosen = self._real["resid_post", self._layers[-1]][:, 1], self._real["chosen", 0]
-        self._mean = {key: value.mean(dim=0) for key, value in self._real.items() if key[0] != "chosen"}
-        self._changes, self._gains = dict[str, Tensor](), dict[int, Tensor]()
+        self._mean = {key: value.mean(dim=0) for key, value in self._real.items()}
+        self.final = self._real["resid_post", self._layers[-1]][:, 1]
+        self._centres: dict[tuple[str, int], Tensor] = {}
+        self._changes: dict[str, Tensor] = {}
+        self._gains: dict[int, Tensor] = {}
         # The first call is on the shared prompts' own labels, and so fixes the centres and the gains.
-        self.noise = self.final - self(self.shared.answers[:, 0])[1]
+        self.noise = self.final - self(self.shared.answers[:, 0])
 
-    def __call__(self, ids: Int[Tensor, " token"]) -> tuple[Float[Tensor, "token output"], Float[Tensor, "token d"]]:
-        """The query's logits and last stream."""
+    def __call__(self, ids: Int[Tensor, " token"]) -> Float[Tensor, "token d_model"]:
+        """The query's last stream. The run stops there, short of the output layer."""
+        found = []
+
+        def stop(stream: Tensor) -> None:
+            found.append(stream[:, 1])
+            raise _Done
+
         edits: list[Edit] = [(SITES["resid_pre"].hook_name(0), self._enter)]
         for layer in self._layers:
-            edits += [(SITES[part].hook_name(layer), partial(self._note, part, layer)) for part in "qkv"]
-            edits.append((SITES["z"].hook_name(layer), partial(self._attend, layer)))
-            edits.append((last := SITES["resid_post"].hook_name(layer), partial(self._leave, layer)))
-        logits, cache = watch(self.model, ids[:, None].repeat(1, _STREAMS), [last], edits)
-        return logits, cache[last][:, 1]
+            edits += [(self._hook(part, layer), partial(self._note, part, layer)) for part in "qkv"]
+            edits.append((self._hook("z", layer), partial(self._attend, layer)))
+            edits.append((self._hook("resid_post", layer), partial(self._leave, layer)))
+        edits.append((self._hook("resid_post", self._layers[-1]), stop))
+        with suppress(_Done):
+            run(self.model, ids[:, None].repeat(1, _STREAMS), edits)
+        return found[0]
+
+    def _hook(self, site: str, layer: int) -> str:
+        """Where queries and keys pass through a norm, the scores are products of what comes out of it."""
+        name = SITES[site].hook_name(layer)
+        return f"{name}_normed" if site in ("q", "k") and self._is_normed(site, layer) else name
+
+    def _is_normed(self, part: str, layer: int) -> bool:
+        return getattr(self.model.blocks[layer].attn, f"{part}_norm", None) is not None
+
+    def _by_head(self, part: str, layer: int, x: Tensor) -> Float[Tensor, "n position shared d"]:
+        """A norm's output has the layout that the norm reads: all heads side by side, or the heads first."""
+        if not self._is_normed(part, layer):
+            return x
+        if x.ndim == 3:
+            return x.unflatten(2, (-1, self.model.cfg.d_head))
+        point = getattr(self.model.blocks[layer].attn, f"hook_{part}_normed")
+        return x.transpose(1, 2) if getattr(point, "pos_dim", None) == 2 else x
 
     def _observe(self, batch: CopyingPrompts) -> dict[tuple[str, int], Tensor]:
         """For each prompt: activations by stream, attention by group, and the q, k and v behind that attention."""
         places = [(site, layer) for layer in self._layers for site in ("q", "k", "v", "pattern", "z", "resid_post")]
-        names = {(site, layer): SITES[site].hook_name(layer) for site, layer in [("resid_pre", 0), *places]}
+        names = {(site, layer): self._hook(site, layer) for site, layer in [("resid_pre", 0), *places]}
         logits, cache = watch(self.model, batch.tokens, names.values())
-        groups, by_layer = _groups(batch).to(logits), defaultdict[int, dict[str, Tensor]](dict)
-        readers, found = F.normalize(groups[:, :_STREAMS], p=1, dim=2), {("chosen", 0): logits.argmax(dim=1)}
+        check_logits(logits)
+        groups = _groups(batch).to(logits)
+        readers = F.normalize(groups[:, :_STREAMS], p=1, dim=2)
+        by_layer: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        found = {}
         for (site, layer), name in names.items():
             if site in ("resid_pre", "resid_post", "z"):
                 found[site, layer] = einsum(readers, cache[name], "n s p, n p ... -> n s ...")
-            by_layer[layer][site] = cache[name]
+            by_layer[layer][site] = self._by_head(site, layer, cache[name]) if site in ("q", "k") else cache[name]
         for layer, seen in by_layer.items():
-            shapes, (heads, width) = [seen[part].shape for part in "qkv"], seen["z"].shape[2:]
+            shapes = [seen[part].shape for part in "qkv"]
+            heads, width = seen["z"].shape[2:]
             if any(shape[3:] != (width,) or heads % shape[2] for shape in shapes):
                 raise refusal(self.model, "The forecast needs a q, k and v of one width for each head")
             weights = einsum(readers, seen["pattern"], groups, "n s q, n h q k, n g k -> n s h g q k")
@@ -94,11 +140,13 @@ class MeanField:
         return self._centred("stream", layer, stream) + self._mean["resid_post", layer]
 
     def _note(self, part: str, layer: int, activation: Tensor) -> None:
+        activation = activation if part == "v" else self._by_head(part, layer, activation)
         self._changes[part] = self._for_each_head(self._centred(part, layer, activation))
 
     def _attend(self, layer: int, _: Tensor) -> Float[Tensor, "token stream head d_head"]:
         share = self._mean["attention", layer][..., None].clamp(min=1e-12)
-        (q, k, v), (dq, dk, dv) = ([self._mean[x, layer] / share for x in "qkv"], map(self._changes.__getitem__, "qkv"))
+        q, k, v = (self._mean[part, layer] / share for part in "qkv")
+        dq, dk, dv = (self._changes[part] for part in "qkv")
         shift = einsum(dq, k, "t s h d, s h g d -> t s h g")
         shift[..., :_STREAMS] += einsum(q[:, :, :_STREAMS], dk, "s h g d, t g h d -> t s h g")
         shift[..., :_STREAMS] += einsum(dq, dk, "t s h d, t g h d -> t s h g")
@@ -113,15 +161,17 @@ class MeanField:
         return self._gains[layer] * z + self._mean["z", layer]
 
     def _scale(self, layer: int, d_head: int) -> float:
-        """Where queries pass through a norm, their raw products say nothing, and the attention keeps its mean."""
-        if getattr(self.model.blocks[layer].attn, "q_norm", None) is not None:
-            return 0.0
+        """What the products of q and k are multiplied by. Most of transformers's layers state it."""
+        attention = self.model.blocks[layer].attn
+        if isinstance(stated := getattr(getattr(attention, "original_component", None), "scaling", None), float):
+            return stated
         return d_head**-0.5 if getattr(self.model.cfg, "use_attn_scale", True) else 1.0
 
 
 def _groups(batch: CopyingPrompts) -> Tensor:
     """``[prompt, group, position]``: the right label, the query, their cue, the other pair's two, and the start."""
-    right, other = batch.right, batch.labels & ~batch.right
+    right = batch.right
+    other = batch.labels & ~right
     query = (torch.arange(right.shape[1], device=right.device) == right.shape[1] - 1).expand_as(right)
     groups = torch.stack([right, query, right.roll(-1, dims=1), other, other.roll(-1, dims=1)], dim=1)
     return torch.cat([groups, ~groups.any(dim=1, keepdim=True)], dim=1)

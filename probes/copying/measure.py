@@ -5,7 +5,7 @@ from jaxtyping import Float, Int
 from torch import Generator, Tensor
 
 from probes.copying.prompts import CopyingTest, Ids
-from probes.core.checks import Model, check_count
+from probes.core.checks import Model, ProbeError, check_count, holds
 from probes.core.intervals import wilson_interval
 from probes.core.modes import exact
 from probes.core.progress import progress
@@ -35,8 +35,8 @@ def measure_copying(
     Args:
         model: A causal language model with TransformerLens's names, in evaluation mode.
         token_ids: The tokens to test.
-        examples: How often a prompt shows each of its two pairs.
-        prompts: Prompts for each token.
+        examples: How often a prompt shows each of its two pairs, up to 1,000.
+        prompts: Prompts for each token. All of them together may hold 100 million tokens.
         cues: The ids that each prompt's two cues and its other label are drawn from. By default, the tokenizer's first
             1,000 lower-case words of four letters or more, or without a tokenizer, the first 1,000 tokens.
         generator: The source of randomness. By default, one of seed 0.
@@ -58,7 +58,9 @@ def measure_copying(
     check_count("prompts", prompts)
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    ids, found = test.checked(token_ids), []
+    ids = test.checked(token_ids)
+    test.check_prompts(int(prompts) * len(ids))
+    found = []
     with progress("Measuring copying", prompts * len(ids)) as advance:
         for batch in test.prompts(ids.repeat(prompts)).batches(batch_size):
             found.append(outcomes(run(model, batch.tokens), batch.answers))
@@ -66,14 +68,25 @@ def measure_copying(
     each = torch.cat(found, dim=1).unflatten(1, (prompts, -1)).transpose(0, 1)
     names = ("two_choice reliability", "reliability", "outside reliability")
     baselines = {name: _reliability(part) for name, part in zip(names, each.unbind(1), strict=True)}
-    axes, values = {"measure": list(MEASURES), "token": ids.tolist()}, each.mean(dim=0)
+    axes = {"measure": list(MEASURES), "token": ids.tolist()}
+    values = each.mean(dim=0)
     kept = each if keep_episodes else None
     return Result("share of prompts", axes, values, *wilson_interval(values, prompts), prompts, baselines, kept)
 
 
 def outcomes(logits: Float[Tensor, "n output"], answers: Int[Tensor, "n 2"]) -> Float[Tensor, "measure n"]:
-    (right, other), chosen = logits.gather(1, answers).T, logits.argmax(dim=1, keepdim=True) == answers
+    check_logits(logits)
+    right, other = logits.gather(1, answers).T
+    chosen = logits.argmax(dim=1, keepdim=True) == answers
     return torch.stack([right > other, chosen[:, 0], ~chosen.any(dim=1)]).float()
+
+
+def check_logits(logits: Float[Tensor, "n output"]) -> None:
+    """A NaN loses every comparison, and so would pass for a failure to copy. A banned token may be at -∞."""
+    if not holds(logits.amax(dim=1).isfinite()):
+        raise ProbeError(
+            "This model's logits are NaN or infinite on some prompts: call model.float(), or mend its hooks."
+        )
 
 
 def _reliability(each: Float[Tensor, "prompt token"]) -> Float[Tensor, ""]:

@@ -2,11 +2,17 @@
 
 import pytest
 import torch
-from tiny_models import ARCHITECTURES, build
+from tiny_models import ARCHITECTURES, build, build_anew
+from tokenizers import Tokenizer, models
 from torch.testing import assert_close
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import probes
 from benchmarks.planted import copier
+from probes.copying.mean_field import MeanField
+from probes.copying.prompts import CopyingTest
+from probes.copying.rivals import Rivals
 
 CUES, SOUND, FAULTY = range(1, 8), list(range(8, 16)), list(range(16, 24))
 BANDS = {"sound": SOUND, "faulty": FAULTY}
@@ -92,16 +98,119 @@ def test_the_repair_mends_the_faulty_tokens_and_the_forecast_follows():
     assert probes.forecast_copying(lm, FAULTY, cues=CUES).min() > 0.45
 
 
-def test_mistakes_are_named(unchecked):
+def with_tokenizer(size=24, **special):
+    """A bridge as TransformerLens builds it, with any BOS that it makes up."""
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(size)}, unk_token="w0"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, **special)
+    module = copier().module
+    return build_bridge_from_module(module, "GPT2LMHeadModel", hf_config=module.config, tokenizer=tokenizer).eval()
+
+
+@pytest.mark.parametrize(
+    ("special", "start"), [({}, []), ({"eos_token": "w0"}, []), ({"bos_token": "w0", "eos_token": "w0"}, [0])]
+)
+def test_prompts_and_text_open_with_a_bos_only_if_the_tokenizer_has_its_own(special, start):
+    lm = with_tokenizer(**special)
+    tokens = probes.copying_prompts(lm, [9], cues=CUES)[0]
+    assert tokens[0, :-17].tolist() == start
+    text = torch.randint(1, 16, (240,), generator=torch.Generator().manual_seed(0))
+    seen = []
+    lm.add_hook("embed.hook_in", lambda tokens, hook: seen.extend(tokens.tolist()))
+    probes.repair_copying(lm, [9], torch.cat([torch.tensor([lm.tokenizer.bos_token_id]), text]), cues=CUES)
+    pieces = [row for row in seen if len(row) == 20]
+    assert [piece[: len(start)] for piece in pieces] == [start] * 12
+    assert [token for piece in pieces for token in piece[len(start) :]] == text[: 12 * (20 - len(start))].tolist()
+
+
+def test_the_repair_does_not_take_padding_for_text():
+    lm = with_tokenizer(pad_token="w0", eos_token="w23")
+    text = torch.randint(1, 16, (20, 12), generator=torch.Generator().manual_seed(0))
+    expected = probes.repair_copying(lm, [9], text, cues=CUES)
+    for sides in ((0, 7), (7, 0)):
+        padded = torch.nn.functional.pad(text, sides)
+        assert_close(probes.repair_copying(lm, [9], padded, cues=CUES, attention_mask=padded > 0), expected)
+        with pytest.raises(probes.ProbeError, match="attention_mask"):
+            probes.repair_copying(lm, [9], padded, cues=CUES)
+
+
+def test_rows_without_text_are_no_tokens():
+    lm = with_tokenizer(size=20, eos_token="w0")
+    assert probes.forecast_copying(lm).shape == (20,)
+    with pytest.raises(probes.ProbeError, match="tokens are 0 to 19"):
+        probes.forecast_copying(lm, [22])
+
+
+@torch.no_grad()
+def twin(family, gain=1.0, **settings):
+    """The same weights for any ``settings``, with a ``gain`` on those of the output."""
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"intermediate_size": 24, "vocab_size": 40, "head_dim": 8, "tie_word_embeddings": False}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(family, initializer_range=0.2, **sizes, **settings)
+        )
+    module.lm_head.weight *= gain
+    return probes.load_model(module)
+
+
+def test_the_forecast_follows_a_scale_and_a_cap_on_the_logits():
+    assert_close(
+        probes.forecast_copying(twin("granite", 8, logits_scaling=8)), probes.forecast_copying(twin("granite"))
+    )
+    free, far, near = (probes.forecast_copying(twin("gemma2", final_logit_softcapping=cap)) for cap in (None, 1e3, 0.5))
+    assert_close(far, free, atol=1e-4, rtol=0)
+    # Under a cap of a half, no logit is more than 1 behind another.
+    assert free.min() < 0.1 and near.min() >= torch.tensor(-1.0).sigmoid()
+
+
+@pytest.mark.parametrize("name", ["norms on queries and keys", "no norm before sublayers"])
+@torch.no_grad()
+def test_attention_shifts_with_the_token_behind_a_norm_on_queries(name, monkeypatch):
+    shifting = MeanField(CopyingTest(build(name), 4, range(4), None)).noise.square().mean()
+    monkeypatch.setattr(MeanField, "_scale", lambda *_: 0.0)
+    assert shifting < MeanField(CopyingTest(build(name), 4, range(4), None)).noise.square().mean()
+
+
+@pytest.mark.parametrize("outputs", [3, 64, 2500])
+def test_the_rivals_are_the_largest_other_logits(outputs):
+    draws = torch.Generator().manual_seed(0)
+    rows, x = (torch.randn(n, 8, generator=draws) for n in (outputs, 30))
+    bias = torch.randn(outputs, generator=draws)
+    logits = x @ rows.T + bias
+    rivals = Rivals(rows, bias)
+    for own in (logits.argmax(dim=1), logits.argmin(dim=1)):
+        expected = logits.scatter(1, own[:, None], -torch.inf).topk(min(24, outputs - 1)).indices
+        assert rivals(x, own, 24).sort().values.equal(expected.sort().values)
+
+
+@torch.no_grad()
+def test_a_nan_is_no_failure_to_copy():
+    broken = build_anew("classic")
+    broken.W_U[0, 39] = torch.nan
+    hooked = build_anew("classic")
+    hooked.add_hook("blocks.1.hook_mlp_out", lambda x, hook: x * torch.nan)
+    for lm in (broken, hooked):
+        for probe in (probes.measure_copying, probes.forecast_copying):
+            with pytest.raises(probes.ProbeError, match="NaN"):
+                probe(lm, [5])
+
+
+def test_mistakes_are_named(model, unchecked):
     lm = planted()
     for call, cause in (
         (lambda: probes.measure_copying(lm, [24]), "tokens are 0 to 23"),
         (lambda: probes.measure_copying(lm, [" word"]), "to_single_token"),
         (lambda: probes.measure_copying(lm, []), "flat list"),
+        (lambda: probes.measure_copying(lm, [1], prompts=10**10), "fewer tokens or prompts"),
+        (lambda: probes.explain_copying(lm, BANDS, prompts=10**10), "fewer tokens or prompts"),
+        (lambda: probes.measure_copying(lm, [1], examples=10**10), "to 1,000"),
+        (lambda: probes.measure_copying(lm, [1], generator=3), "torch.Generator"),
+        (lambda: probes.forecast_copying(model), "images and labels"),
         (lambda: probes.measure_copying(lm, [1], cues=[1, 2, 2, 3]), "at least four"),
         (lambda: probes.forecast_copying(lm, examples=5), "takes 21 positions"),
         (lambda: probes.forecast_copying(build("two-way, post-LN")), "runs both ways"),
-        (lambda: probes.forecast_copying(build("gated heads")), "q, k and v of one width"),
+        (lambda: probes.forecast_copying(build("gated heads")), "a gate on its heads"),
         (lambda: probes.explain_copying(lm, BANDS, reference="rare"), "sound, faulty"),
         (lambda: probes.explain_copying(build("classic"), BANDS), "no induction head"),
         (lambda: probes.repair_copying(lm, [1], torch.ones(1, 9).long()), "160 or more"),

@@ -5,6 +5,7 @@ from jaxtyping import Shaped
 from scipy import stats
 from torch import Tensor
 
+import probes
 from mechicl.seeds import stream
 from mechicl.studies.shared.intervals import Estimate
 
@@ -13,18 +14,16 @@ _RESAMPLES = 1000
 
 def mean(values: Shaped[Tensor, " n"]) -> Estimate:
     """With Student's interval."""
-    centre, margin = (
-        float(values.mean()),
-        float(stats.t.ppf(0.975, len(values) - 1) * values.std() / len(values) ** 0.5),
-    )
-    return Estimate(centre, centre - margin, centre + margin)
+    low, high = probes.student_interval(values.double())
+    return Estimate(float(values.mean()), float(low), float(high))
 
 
 def share(values: Shaped[Tensor, " token"], prompts: int) -> dict[str, float]:
     """Tokens that all agree have no spread, so the interval also covers Wilson's for all their prompts."""
-    found, trials = mean(values), prompts * len(values)
-    wilson = stats.binomtest(round(found.value * trials), trials).proportion_ci(method="wilson")
-    low, high = min(found.low, float(wilson.low)), max(found.high, float(wilson.high))
+    found = mean(values)
+    wilson_low, wilson_high = probes.wilson_interval(values.mean(), prompts * len(values))
+    low = min(found.low, float(wilson_low))
+    high = max(found.high, float(wilson_high))
     return {"value": found.value, "low": max(low, 0.0), "high": min(high, 1.0)}
 
 

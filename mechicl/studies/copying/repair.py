@@ -30,7 +30,12 @@ def compare_repairs(
     """
     count, (seen, fresh) = max(2, len(worst_first) // 10), passages.tensor_split(2)
     repaired, outputs = worst_first[:count].to(passages.device), model.W_U.shape[1]
-    difference = probes.repair_copying(model, repaired, seen, generator=stream(seed, "forecast")) - model.W_U
+    difference = (
+        probes.repair_copying(
+            model, repaired, seen, generator=stream(seed, "forecast"), attention_mask=torch.ones_like(seen)
+        )
+        - model.W_U
+    )
 
     def worst(tokens: Tensor) -> Bool[Tensor, "1 1 output"]:
         return tokens.new_zeros(outputs, dtype=torch.bool).index_fill(0, repaired, True)[None, None]
