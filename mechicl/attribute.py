@@ -1,5 +1,5 @@
-from mechicl.cli.attribute import main
 from mechicl.cli.command import run
+from mechicl.studies.attribution.command import main
 
 if __name__ == "__main__":
     run(main)

@@ -1,5 +1,5 @@
-from mechicl.cli.circuit import main
 from mechicl.cli.command import run
+from mechicl.studies.circuit.command import main
 
 if __name__ == "__main__":
     run(main)

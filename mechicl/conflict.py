@@ -1,5 +1,5 @@
 from mechicl.cli.command import run
-from mechicl.cli.conflict import main
+from mechicl.studies.conflict.command import main
 
 if __name__ == "__main__":
     run(main)

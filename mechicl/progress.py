@@ -6,9 +6,11 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from mechicl.text import printable_lines
+
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(printable_lines(message), file=sys.stderr)
 
 
 @contextmanager

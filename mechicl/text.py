@@ -1,16 +1,8 @@
-"""Text and tables for the terminal."""
+"""Text and tables for the terminal. A name, a label or a path that a user gave stays text."""
 
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import rich.box
-import rich.console
-import rich.table
-
-if TYPE_CHECKING:
-    from probes import Result
 
 
 @dataclass(frozen=True)
@@ -20,28 +12,29 @@ class Table:
     rows: list[list[str]]
 
 
-def interval(result: "Result", spec: str = "z.2f") -> str:
-    """A result without axes, as ``value [low, high]``."""
-    value, low, high = (format(float(part), spec) for part in (result.values, result.low, result.high))
-    return value if result.low.isnan() else f"{value} [{low}, {high}]"
+def printable(text: str) -> str:
+    """With what could steer a terminal, such as an escape character or a line break, spelt out as Python would."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def describe(axis: str, label: Any, positions: int) -> str:
-    """A label of a result's axis, as a table shows it."""
-    if axis != "position":
-        return str(label)
-    return f"{label} {'query' if label == positions - 1 else 'label' if label % 2 else 'image'}"
+def printable_lines(text: str) -> str:
+    """The same for a message of several lines."""
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def print_text(text: str) -> None:
-    print(textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False))
+    print(textwrap.fill(printable(text), 100, break_on_hyphens=False, break_long_words=False))
 
 
 def print_table(columns: Iterable[str], rows: Iterable[Iterable[str]], left: int = 1) -> None:
     """The first ``left`` columns align left, as do untitled ones. No terminal is so narrow that a number gets cut."""
+    import rich.box
+    import rich.console
+    import rich.table
+
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for index, column in enumerate(columns):
-        table.add_column(column, justify="left" if index < left or not column else "right")
+        table.add_column(printable(column), justify="left" if index < left or not column else "right")
     for row in rows:
-        table.add_row(*row)
-    rich.console.Console(width=240, markup=False, highlight=False).print(table)
+        table.add_row(*map(printable, row))
+    rich.console.Console(width=240, markup=False, emoji=False, highlight=False).print(table)

@@ -17,7 +17,6 @@ from mechicl.runs.matching import origin
 from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.shipped import SHIPPED
 from mechicl.studies.accuracy.study import measure_accuracy
-from mechicl.studies.accuracy.tables import accuracy_table
 from mechicl.sweeps.predictions import THE_CURE
 from mechicl.task.images.pixel_bank import first_ids
 from mechicl.training.logs import save_curves
@@ -138,7 +137,7 @@ def card(name: str, config: Config) -> str:
     if config.encoder:
         changed.pop("encoder_steps", None)
     flags = " ".join(flag_of(key) if value is True else f"{flag_of(key)} {value}" for key, value in changed.items())
-    table = accuracy_table(measure_accuracy(model, _EPISODES, _SEED))
+    table = measure_accuracy(model, _EPISODES, _SEED).tables()["accuracy"]
     rows = [table.columns, ["---"] * len(table.columns), *table.rows]
     curve = f"\n![Loss and accuracies over training, on {config.eval_episodes} episodes a point](learning-curve.png)\n"
     return _CARD.format(

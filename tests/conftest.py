@@ -22,6 +22,7 @@ if find_spec("beartype"):
     install_import_hook(["probes", *checked], "beartype.beartype")
 
 import mechicl
+from mechicl.cli import commands
 from mechicl.cli.command import run as run_command
 from mechicl.config import PRESETS
 from mechicl.training.options import Options
@@ -124,9 +125,9 @@ def call(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def call(name, *args):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        monkeypatch.setattr(sys, "argv", ["mechicl", name, *map(str, args)])
         with pytest.raises(SystemExit) as stop:
-            run_command(import_module(f"mechicl.cli.{name}").main)
+            run_command(commands.main)
         return stop.value.code, *capsys.readouterr()
 
     return call

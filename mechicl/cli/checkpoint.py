@@ -78,7 +78,8 @@ def opened(args: argparse.Namespace, probing: bool = True) -> Iterator["HookedMo
     configure(model.embed.W_E.device)
     args.device = model.cfg.device
     if "label_ranks" in args:
-        layout, recall = model.sampler.layout, getattr(args, "counterfactual", None) in OF_TRAINING_CLASSES
+        layout = model.sampler.layout
+        recall = getattr(args, "counterfactual", None) in OF_TRAINING_CLASSES
         args.label_ranks = tuple(args.label_ranks or (layout.commonest_ranks() if recall else layout.middle_ranks()))
         if args.untrained_labels:
             args.label_ranks = UNTRAINED

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from mechicl.allocator import keep_freed_memory
 from mechicl.config import check_range, flag_of
 from mechicl.errors import MechiclError
+from mechicl.text import printable_lines
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,7 +20,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str | None) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
-        super().__init__(prog=f"python -m mechicl.{command}", description=description, allow_abbrev=False)
+        super().__init__(prog=f"python -m mechicl {command}", description=description, allow_abbrev=False)
         self.add_argument("--json", action="store_true", help="print only JSON on standard output")
         self.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
 
@@ -51,7 +52,7 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     """Runs a command. What the user can fix ends in one line on standard error, without a traceback."""
     try:
         keep_freed_memory()
-        warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+        warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable_lines(str(message))}\n"
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A pipe's encoding may lack some characters of a name or a message.
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -64,6 +65,6 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
     except (MechiclError, OSError) as error:
-        print(error, file=sys.stderr)
+        print(printable_lines(str(error)), file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 2))
     sys.exit(0)

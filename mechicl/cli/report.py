@@ -8,6 +8,7 @@ from mechicl.cli.checkpoint import CheckpointParser, opened, provenance
 from mechicl.cli.command import print_json
 from mechicl.errors import MechiclError
 from mechicl.system import check_writable
+from mechicl.text import print_text
 
 if TYPE_CHECKING:
     from mechicl.model.hooked import HookedModel
@@ -35,7 +36,7 @@ def main(argv: list[str]) -> None:
     if args.json:
         print_json(provenance(args) | {"report": str(out), "bytes": out.stat().st_size, "pictures": model.has_pixels})
     else:
-        print(f"Saved the report as {out}. Open it in a browser; it needs no network.")
+        print_text(f"Saved the report as {out}. Open it in a browser; it needs no network.")
 
 
 def _with_pictures(model: "HookedModel", args: argparse.Namespace) -> "HookedModel":
@@ -45,7 +46,8 @@ def _with_pictures(model: "HookedModel", args: argparse.Namespace) -> "HookedMod
     from mechicl.runs.loading import load
     from mechicl.task.images.sources import is_at_hand
 
-    data, why = model.config.data, "They are not on this machine."
+    data = model.config.data
+    why = "They are not on this machine."
     try:
         if is_at_hand(data):
             return load(args.checkpoint, step=args.step, device=args.device, data=data, clamps=not args.no_clamps)

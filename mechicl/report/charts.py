@@ -2,22 +2,20 @@
 
 import io
 from collections.abc import Callable
-from typing import TypeVar
 
 import matplotlib
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-T = TypeVar("T")
 _PHONE_INCHES = 3.9
 """At this width, type of 10 points is over 11 pixels tall on a screen of 360."""
 
 
-def chart(draw: Callable[[Axes, T], None], content: T, key_columns: int = 0) -> Markup:
+def chart(draw: Callable[[Axes], None], key_columns: int = 0) -> Markup:
     """One panel, which shrinks to a phone's width. With ``key_columns``, a key is added below it."""
     figure = Figure(figsize=(_PHONE_INCHES, 4.4), layout="constrained")
-    draw(figure.subplots(), content)
+    draw(figure.subplots())
     if key_columns:
         figure.legend(loc="outside lower center", ncols=key_columns, frameon=False, columnspacing=1)
     return svg(figure)

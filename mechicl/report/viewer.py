@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from mechicl.report.pictures import pictures
+from mechicl.studies.failure.names import Component
 from mechicl.studies.failure.wrong_answers import component_of
-from mechicl.studies.shared.bands import BATCH, Band
-from mechicl.studies.shared.keys import Component
+from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.scoring import BATCH, score_episodes
 from mechicl.task.episodes import Episodes
-from mechicl.task.evaluations import score
 from probes import logit_parts, record
 
 _PER_BAND = 3
@@ -25,24 +25,27 @@ def viewer_data(reference: Reference, worst: str | None) -> dict[str, Any]:
 
     An example of the failure in the band named ``worst`` comes last, and the viewer opens on it.
     """
-    heads, bands = reference.model.all_head_labels(), [*reference.bands, reference.untrained]
+    heads = reference.model.all_head_labels()
+    bands = [*reference.bands, reference.untrained]
     positions = reference.model.cfg.n_ctx
     each = max(1, min(_PER_BAND, _MOST_PATTERN_BYTES // (len(heads) * len(bands) * positions * (positions + 1) // 2)))
-    episodes, examples = [], []
+    episodes = []
+    examples = []
     for index, band in enumerate(bands):
         batch = band.episodes(reference.model, each * len(bands), reference.seed + 1)
         episodes += [_episode(reference, band, batch[row : row + 1]) for row in range(index * each, (index + 1) * each)]
         if band.name == worst:
             batch = band.episodes(reference.model, BATCH, reference.seed + 1)
-            scores = score(reference.model.query_logits(batch.tokens), batch)
-            rows = (scores.two_choice & scores.outside).nonzero().flatten().tolist()[:1]
+            scored = score_episodes(reference.model, batch)
+            rows = (scored.two_choice * scored.outside).nonzero().flatten().tolist()[:1]
             examples = [_episode(reference, band, batch[row : row + 1]) | {"example": True} for row in rows]
     found = {"heads": heads, "induction": reference.induction_heads, "groups": list(Component)}
     return found | {"episodes": episodes + examples, "standIns": not reference.model.has_pixels}
 
 
 def _episode(reference: Reference, band: Band, episode: Episodes) -> dict[str, Any]:
-    model, labels = reference.model, episode.labels[0].tolist()
+    model = reference.model
+    labels = episode.labels[0].tolist()
     names = [f"blocks.{layer}.attn.hook_pattern" for layer in range(model.cfg.n_layers)]
     [logits], cache = record(model, episode.tokens, names)
     queries, keys = torch.tril_indices(model.cfg.n_ctx, model.cfg.n_ctx)

@@ -1,1 +1,1 @@
-"""The study of the selection failure: why a model answers with a label that is not in its context."""
+"""A folder for each study, which measures and shows. ``shape.py`` has what their results have in common."""

@@ -10,9 +10,10 @@ from mechicl import Accuracy, Estimate, HookedModel, load, sample_episodes
 from mechicl.runs.version import FORMAT
 from mechicl.studies.accuracy.study import accuracy
 from mechicl.studies.forecast.fidelity import copy_vectors
-from mechicl.studies.shared.bands import BATCH, Band
+from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.intervals import Bootstrap
 from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.scoring import in_batches
 from mechicl.studies.shared.unembedding import folded_unembedding
 from mechicl.task.episodes import Episodes
 from mechicl.task.evaluations import Evaluation
@@ -59,7 +60,7 @@ class Study:
 
 
 def _difference(model: HookedModel, episodes: Episodes, answers: Int[Tensor, "n 2"]) -> Float[Tensor, " n"]:
-    logits = torch.cat([model.query_logits(part) for part in episodes.tokens.split(BATCH)]).gather(1, answers)
+    logits = in_batches(model.query_logits, episodes.tokens).gather(1, answers)
     return logits[:, 0] - logits[:, 1]
 
 

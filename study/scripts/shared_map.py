@@ -7,7 +7,7 @@ from mechicl.model.architecture import centred, fold_norm
 from mechicl.model.hooked import HookedModel
 from mechicl.seeds import stream
 from mechicl.studies.forecast.copy_vectors import mean_field
-from mechicl.studies.forecast.fidelity import copy_vectors, warn_unless_it_holds
+from mechicl.studies.forecast.fidelity import copy_vectors, require_mean_field
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding
@@ -26,7 +26,7 @@ def shared_map(model: HookedModel, seed: int = 0) -> dict[str, float]:
     d_model² for a random matrix. For each band, ``alignment`` is the mean cosine of a label's copy vector with its
     output weights, and ``norm`` is the mean norm of those weights, as a multiple of the reference band's.
     """
-    warn_unless_it_holds(reference := Reference(model, seed))
+    require_mean_field(reference := Reference(model, seed))
     layout, weights = reference.layout, folded_unembedding(model)[0]
     size = model.W_E[reference.untrained.labels.start :].std()
     embeddings = centred(

@@ -13,9 +13,10 @@ import probes
 from mechicl.seeds import stream
 from mechicl.studies.failure.factors import COPY_FACTORS, copy, factors, margin, shortfall
 from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
+from mechicl.studies.failure.names import Factor
 from mechicl.studies.failure.rival_attribution import attribute_rival
 from mechicl.studies.history.gradients import gradients_by_role, roles
-from mechicl.studies.shared.keys import Factor, Role
+from mechicl.studies.history.roles import Role
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding
 

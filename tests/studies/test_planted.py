@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from mechicl.studies.repair.comparison import amplified, rerouted
 from torch.testing import assert_close
 
 import mechicl
@@ -10,7 +11,6 @@ from mechicl.studies.failure.effects import recall_episodes
 from mechicl.studies.failure.findings import healthiest_reference, study_band
 from mechicl.studies.failure.interventions import HYPOTHESES, BandWeights, Trial
 from mechicl.studies.failure.verdict import causes
-from mechicl.studies.repair.comparison import amplified, rerouted
 from mechicl.studies.shared.bonus import bonus_that_costs, tolerance, with_bonus
 from mechicl.studies.shared.reference import Reference
 

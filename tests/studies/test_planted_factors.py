@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import mechicl
 from mechicl.studies.failure.factors import factors
 from mechicl.studies.failure.linearized_pass import LinearizedPass
-from mechicl.studies.shared.keys import Factor
+from mechicl.studies.failure.names import Factor
 
 # These two read the logits, so most faults move them.
 READ_OFF = Factor.REST, Factor.BEST_RIVAL

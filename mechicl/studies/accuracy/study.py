@@ -1,44 +1,20 @@
 """A model's accuracies, with intervals that allow for how few characters and labels they rest on."""
 
-from dataclasses import dataclass
-
 from mechicl.model.episode_model import EpisodeModel
 from mechicl.model.sampling import require_own_model
 from mechicl.progress import progress
 from mechicl.seeds import stream
-from mechicl.studies.shared.intervals import Bootstrap, Estimate
+from mechicl.studies.accuracy.result import Accuracies, Accuracy
+from mechicl.studies.shared.checks import checked_count, checked_seed
+from mechicl.studies.shared.intervals import Bootstrap
+from mechicl.studies.shared.scoring import score_episodes
 from mechicl.task.episodes import Episodes
 from mechicl.task.evaluations import COMMONEST_PAIR, Evaluation, evaluations, icl_by_band
-from mechicl.task.layout import UNTRAINED, LabelRanks, Layout
+from mechicl.task.layout import UNTRAINED, Layout
 from probes import exact
 
 
-@dataclass(frozen=True)
-class Accuracy:
-    """One row of `measure_accuracy`.
-
-    Attributes:
-        kind: The kind of episode, as for `sample_episodes`.
-        ranks: The band of the labels for ICL, and of the classes for IWL. None stands for labels 0 and 1, the two
-            rarest, and ``"untrained"`` for those that training never shows.
-        two_choice: How often the right label beats the other label of the context.
-        full: How often it beats all labels.
-        outside: How often the top label is not in the context.
-
-    Examples:
-        >>> row = mechicl.measure_accuracy(model, 16)[0]
-        >>> row.kind, row.ranks
-        ('icl', (1, 10))
-    """
-
-    kind: str
-    ranks: LabelRanks | None
-    two_choice: Estimate
-    full: Estimate
-    outside: Estimate
-
-
-def measure_accuracy(model: EpisodeModel, episodes: int = 2000, seed: int = 0) -> list[Accuracy]:
+def measure_accuracy(model: EpisodeModel, episodes: int = 2000, seed: int = 0) -> Accuracies:
     """The paper's evaluations, with ICL for each band of label rank.
 
     Args:
@@ -47,14 +23,17 @@ def measure_accuracy(model: EpisodeModel, episodes: int = 2000, seed: int = 0) -
         seed: The seed of the episodes.
 
     Returns:
-        A list of `Accuracy`, whose intervals resample characters and label pairs.
+        The `Accuracies`: a list of `Accuracy`, whose intervals resample characters and label pairs.
 
     Examples:
         >>> sorted({row.kind for row in mechicl.measure_accuracy(model, 16)})
         ['icl', 'icl_trained', 'iwl']
     """
     require_own_model(model)
-    layout, rows = model.sampler.layout, []
+    episodes = checked_count("episodes", episodes)
+    seed = checked_seed(seed)
+    layout = model.sampler.layout
+    rows = Accuracies()
     plan = [*icl_by_band(layout).values(), *beyond_the_bands(layout), Evaluation("icl", UNTRAINED)]
     with progress("Evaluating", len(plan)) as advance:
         for evaluation in plan:
@@ -76,7 +55,14 @@ def episodes_of(model: EpisodeModel, evaluation: Evaluation, n: int, seed: int) 
 
 @exact
 def accuracy(model: EpisodeModel, evaluation: Evaluation, n: int, seed: int) -> Accuracy:
-    batch, layout = episodes_of(model, evaluation, n, seed), model.sampler.layout
-    scores = evaluation.score(lambda part: model.query_logits(part.tokens), batch, layout)
-    estimates = map(Bootstrap(batch, layout, evaluation.kind, seed).mean, vars(scores).values())
-    return Accuracy(evaluation.kind, evaluation.ranks, *estimates)
+    layout = model.sampler.layout
+    batch = episodes_of(model, evaluation, n, seed)
+    scored = score_episodes(model, batch)
+    bootstrap = Bootstrap(batch, layout, evaluation.kind, seed)
+    return Accuracy(
+        kind=evaluation.kind,
+        ranks=evaluation.ranks,
+        two_choice=bootstrap.mean(scored.two_choice),
+        full=bootstrap.mean(scored.recalled(evaluation.synonyms(layout))),
+        outside=bootstrap.mean(scored.outside),
+    )

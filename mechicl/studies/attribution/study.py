@@ -7,22 +7,26 @@ from torch import Tensor
 import probes
 from mechicl.errors import MechiclError
 from mechicl.model.hooked import HookedModel
+from mechicl.model.sampling import require_own_model
+from mechicl.studies.attribution.result import Attribution
 from mechicl.task.episodes import Episodes
 
 
-def attribute(model: HookedModel, batch: Episodes, by: str, steps: int) -> probes.Result:
+def attribute(model: HookedModel, batch: Episodes, by: str, steps: int) -> Attribution:
     """By ``pixel``, ``token`` or ``lens``, or as ``probes.attribute_logits`` splits."""
     if by == "pixel":
         if not model.has_pixels:
             raise MechiclError(f"{model.cfg.model_name} holds embeddings, not pixels: add --data {model.config.data}.")
-        return attribute_pixels(model, model.pixels(batch.tokens), batch.labels, batch.answers, steps=steps)
+        images = model.pixels(batch.tokens)
+        result = attribute_pixels(model, images, batch.labels, batch.answers, steps=steps)
+        return Attribution(result, images, batch.labels)
     if by == "neuron" and model.cfg.attn_only:
         raise MechiclError(f"{model.cfg.model_name} is attention only, so it has no neurons: use --by head.")
     if by == "token":
-        return probes.attribute_tokens(model, batch.tokens, batch.answers, steps=steps)
+        return Attribution(probes.attribute_tokens(model, batch.tokens, batch.answers, steps=steps))
     if by == "lens":
-        return probes.logit_lens(model, batch.tokens, batch.answers)
-    return probes.attribute_logits(model, batch.tokens, batch.answers, by)
+        return Attribution(probes.logit_lens(model, batch.tokens, batch.answers))
+    return Attribution(probes.attribute_logits(model, batch.tokens, batch.answers, by))
 
 
 @probes.exact
@@ -51,6 +55,7 @@ def attribute_pixels(
         >>> mechicl.attribute_pixels(model, episode.images, episode.labels, episode.answers, steps=8).values.shape
         torch.Size([1, 9, 28, 28])
     """
+    require_own_model(model)
     images, labels = model.checked_images(images, labels)
 
     def logits_of(pixels: Tensor, rows: slice) -> Tensor:

@@ -1,7 +1,6 @@
 """Finding a model's circuit on one set of episodes, and measuring it on another."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,66 +8,14 @@ import probes
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import require_own_model, sample_episodes, sample_pairs
 from mechicl.seeds import stream
+from mechicl.studies.circuit.result import CircuitStudy
+from mechicl.studies.shared.checks import checked_count, checked_seed
 from mechicl.studies.shared.heads import head_roles
 from mechicl.task.kinds import OF_TRAINING_CLASSES
 from mechicl.task.layout import LabelRanks
 from mechicl.task.patterns import position_groups
 
 _CURVE_POINTS = 14
-
-
-@dataclass(frozen=True)
-class CircuitStudy:
-    """What `study_circuit` returns.
-
-    Attributes:
-        counterfactual: The counterfactual's name.
-        edges: The circuit's edges, each with its EAP-IG score.
-        total_edges: The number of edges in the whole graph.
-        roles: Each head's attention patterns.
-        faithfulness: That of the circuit's tests, on fresh episodes.
-        curve: Faithfulness there against the number of the strongest edges that are kept.
-        circuit: What `probes.find_circuit` returned, with its tests on fresh episodes.
-
-    Examples:
-        >>> mechicl.study_circuit(model, "swap-class", episodes=8, max_edges=6).nodes
-        ['L0MLP', ...]
-    """
-
-    counterfactual: str
-    edges: dict[probes.Edge, float]
-    total_edges: int
-    roles: dict[str, list[str]]
-    faithfulness: probes.Result
-    curve: probes.Result
-    circuit: probes.Circuit | None = None
-
-    def role(self, node: str) -> str:
-        """A head's attention patterns, and otherwise a description of where its edges lie."""
-        if patterns := self.roles.get(node):
-            return ", ".join(patterns)
-        positions = sorted({edge.position for edge in self.edges if edge.source == node})
-        return f"{'computes' if node.endswith('MLP') else 'writes'} at {' and '.join(positions)}"
-
-    def to_dict(self) -> dict[str, Any]:
-        circuit = self.circuit
-        stable = None if circuit is None or circuit.stable is None else circuit.graph.edges(circuit.stable)
-        return {
-            "counterfactual": self.counterfactual,
-            "total_edges": self.total_edges,
-            "edges": [edge._asdict() | {"score": score} for edge, score in self.edges.items()],
-            "roles": {node: self.role(node) for node in self.nodes},
-            "faithfulness": self.faithfulness.to_dict(),
-            "curve": self.curve.to_dict(),
-            "tests": circuit.tests.to_dict() if circuit and circuit.tests else None,
-            "overlap": circuit and circuit.overlap,
-            "stable": None if stable is None else [edge._asdict() for edge in stable],
-        }
-
-    @property
-    def nodes(self) -> list[str]:
-        """The heads and MLPs, in the model's order."""
-        return list(dict.fromkeys(edge.source for edge in self.edges if edge.source != "embed"))
 
 
 def study_circuit(
@@ -107,11 +54,14 @@ def study_circuit(
         696
     """
     require_own_model(model)
-    layout, length, recall = model.sampler.layout, model.cfg.n_ctx, counterfactual in OF_TRAINING_CLASSES
+    episodes = checked_count("episodes", episodes)
+    seed = checked_seed(seed)
+    layout = model.sampler.layout
+    length = model.cfg.n_ctx
+    recall = counterfactual in OF_TRAINING_CLASSES
     label_ranks = label_ranks or (layout.commonest_ranks() if recall else layout.middle_ranks())
-    found_on, fresh = (
-        sample_pairs(model, counterfactual, episodes, seed=s, label_ranks=label_ranks) for s in (seed, seed + 1)
-    )
+    found_on = sample_pairs(model, counterfactual, episodes, seed=seed, label_ranks=label_ranks)
+    fresh = sample_pairs(model, counterfactual, episodes, seed=seed + 1, label_ranks=label_ranks)
     graph = probes.Graph.of(model, length, position_groups(length=length))
     circuit = probes.find_circuit(
         model,

@@ -1,1 +1,1 @@
-"""Memory against context: which wins, where, and how to choose."""
+"""Memory against context: which wins, and where."""

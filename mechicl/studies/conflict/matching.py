@@ -9,11 +9,12 @@ from torch import Tensor
 
 from mechicl.model.sampling import sample_pairs
 from mechicl.studies.conflict.presence import class_bands
-from mechicl.studies.shared.bands import BATCH, Band
+from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.intervals import Bootstrap, Estimate
-from mechicl.studies.shared.reference import Edit, Reference
+from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.scoring import Edit, in_batches
 from mechicl.task.episodes import Episodes
-from mechicl.task.patterns import pattern_masks
+from mechicl.task.patterns import pattern_score
 from probes import record
 
 PATCHES = {
@@ -57,18 +58,28 @@ def measure_match(reference: Reference, n: int) -> Match | None:
     """None without induction heads."""
     if not reference.induction_heads:
         return None
-    model, layout, seed = reference.model, reference.layout, reference.seed + 1
+    model = reference.model
+    layout = reference.layout
+    seed = reference.seed + 1
     band = Band.at(layout, layout.commonest_ranks())
-    middle, other_common = reference.band.episodes(model, n, seed).answers, band.episodes(model, n, seed + 1).answers
+    middle = reference.band.episodes(model, n, seed).answers
+    other_common = band.episodes(model, n, seed + 1).answers
+    patches = [patch for patch in PATCHES if _hooks(reference, patch)]
 
     def patching(episodes: Episodes, kind: str) -> Patching:
-        bootstrap, patches = Bootstrap(episodes, layout, kind, seed), [key for key in PATCHES if _hooks(reference, key)]
-        patched, controls = (
-            {key: bootstrap.mean(_scores(reference, episodes, episodes.relabelled(labels), key)) for key in patches}
-            for labels in (middle, other_common)
+        bootstrap = Bootstrap(episodes, layout, kind, seed)
+
+        def mean(patch: str | None, run: Episodes, source: Episodes) -> Estimate:
+            return bootstrap.mean(in_batches(partial(_induction_score, reference, patch), run, source))
+
+        under_middle = episodes.relabelled(middle)
+        under_common = episodes.relabelled(other_common)
+        return Patching(
+            common=mean(None, episodes, episodes),
+            middle=mean(None, under_middle, under_middle),
+            patched={patch: mean(patch, episodes, under_middle) for patch in patches},
+            controls={patch: mean(patch, episodes, under_common) for patch in patches},
         )
-        ends = (bootstrap.mean(_scores(reference, each)) for each in (episodes, episodes.relabelled(middle)))
-        return Patching(next(ends), next(ends), patched, controls)
 
     own = sample_pairs(model, "conflict", n, seed=seed, class_ranks=class_bands(layout)[0]).corrupt
     return Match(reference.induction_heads, patching(own, "conflict"), patching(band.episodes(model, n, seed), "icl"))
@@ -93,25 +104,21 @@ def _patch(patch: str, source: Tensor, activation: Tensor) -> Tensor:
         return source
     if patch == "embedding_norm":
         return activation * source.norm(dim=-1, keepdim=True) / activation.norm(dim=-1, keepdim=True)
-    patched, labels = activation.clone(), (..., slice(1, None, 2), slice(None))
-    patched[labels] = source[labels]
+    patched = activation.clone()
+    patched[..., 1::2, :] = source[..., 1::2, :]
     return patched
 
 
-def _scores(
-    reference: Reference, episodes: Episodes, source: Episodes | None = None, patch: str = "keys"
+def _induction_score(
+    reference: Reference, patch: str | None, episodes: Episodes, source: Episodes
 ) -> Float[Tensor, " n"]:
-    """`head_scores`' induction score in each episode, as a mean over the induction heads."""
-    model, found = reference.model, []
+    """The mean over the induction heads, with the ``patch`` taken from the ``source``."""
+    model = reference.model
     heads = {f"blocks.{layer}.attn.hook_pattern": mask for layer, mask in reference.induction_masks.items()}
-    for index, part in enumerate(episodes.split(BATCH)):
-        edits: list[Edit] = []
-        if source:
-            cache = record(model, source.tokens.split(BATCH)[index], _hooks(reference, patch))[1]
-            edits = [(hook, partial(_patch, patch, activation)) for hook, activation in cache.items()]
-        cache = record(model, part.tokens, heads, edits)[1]
-        attention = torch.cat([cache[hook][:, mask, -1] for hook, mask in heads.items()], dim=1).mean(dim=1)
-        targets, candidates = (mask[..., -1, :].to(attention) for mask in pattern_masks(part, "induction"))
-        chance = targets.sum(dim=1, keepdim=True) / candidates.sum()
-        found.append((attention * (targets - chance * candidates) / (1 - chance)).sum(dim=1))
-    return torch.cat(found)
+    edits: list[Edit] = []
+    if patch:
+        taken = record(model, source.tokens, _hooks(reference, patch))[1]
+        edits = [(hook, partial(_patch, patch, activation)) for hook, activation in taken.items()]
+    cache = record(model, episodes.tokens, heads, edits)[1]
+    attention = torch.cat([cache[hook][:, mask] for hook, mask in heads.items()], dim=1).mean(dim=1)
+    return pattern_score(attention, episodes, "induction")

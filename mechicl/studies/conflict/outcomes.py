@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass
 
-import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from mechicl.errors import MechiclError
 from mechicl.model.episode_model import EpisodeModel
 from mechicl.model.sampling import require_own_model
 from mechicl.studies.shared.intervals import Bootstrap, Estimate
+from mechicl.studies.shared.scoring import score_episodes
 from mechicl.task.counterfactuals import Pairs
 from mechicl.task.episodes import Episodes
 from mechicl.task.layout import Layout
 from probes import exact
-
-_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -61,21 +59,19 @@ def score_conflicts(model: EpisodeModel, pairs: Pairs) -> ConflictOutcomes:
     if not (isinstance(pairs, Pairs) and _are_conflicts(pairs.corrupt[:], layout)):
         raise MechiclError("These are not conflicts: give what sample_pairs(model, 'conflict', n) returned.")
     episodes = pairs.corrupt[:]
-    answers = torch.cat([model.query_logits(part.tokens).argmax(dim=1) for part in episodes.split(_BATCH)])
-    return estimated(outcomes_of(answers, episodes, layout), Bootstrap(episodes, layout, "conflict", 0))
+    answers = score_episodes(model, episodes).answer
+    return outcomes_of(answers, episodes, layout, Bootstrap(episodes, layout, "conflict", 0))
 
 
 def _are_conflicts(episodes: Episodes, layout: Layout) -> bool:
-    query, label = episodes.classes[:, -1], episodes.labels[:, -1]
+    query = episodes.classes[:, -1]
+    label = episodes.labels[:, -1]
     return bool(((query < layout.trained) & (label // layout.labels_per_class != query)).all())
 
 
-def outcomes_of(answers: Int[Tensor, " n"], episodes: Episodes, layout: Layout) -> Bool[Tensor, "3 n"]:
-    """In the order of `ConflictOutcomes`."""
-    context, memory = answers == episodes.labels[:, -1], answers // layout.labels_per_class == episodes.classes[:, -1]
-    return torch.stack([context, memory, ~context & ~memory])
-
-
-def estimated(outcomes: Tensor, bootstrap: Bootstrap) -> ConflictOutcomes:
-    """From three rows of values for each episode."""
-    return ConflictOutcomes(*map(bootstrap.mean, outcomes))
+def outcomes_of(
+    answers: Int[Tensor, " n"], episodes: Episodes, layout: Layout, bootstrap: Bootstrap
+) -> ConflictOutcomes:
+    context = answers == episodes.labels[:, -1]
+    memory = answers // layout.labels_per_class == episodes.classes[:, -1]
+    return ConflictOutcomes(bootstrap.mean(context), bootstrap.mean(memory), bootstrap.mean(~context & ~memory))

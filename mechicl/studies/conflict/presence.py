@@ -9,6 +9,7 @@ In the conflict, d = memory - context.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -16,9 +17,9 @@ from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_episodes, sample_pairs
-from mechicl.studies.conflict.outcomes import ConflictOutcomes, estimated, outcomes_of
-from mechicl.studies.shared.bands import BATCH, Values, gathered
+from mechicl.studies.conflict.outcomes import ConflictOutcomes, outcomes_of
 from mechicl.studies.shared.intervals import Bootstrap, Estimate
+from mechicl.studies.shared.scoring import Values, in_batches
 from mechicl.task.layout import Layout, Ranks, band_name
 from probes import record
 
@@ -63,18 +64,21 @@ def stages(model: HookedModel) -> dict[str, str]:
 
 
 def measure_presence(model: HookedModel, ranks: Ranks, episodes: int, seed: int) -> Presence:
-    layout, pairs = model.sampler.layout, sample_pairs(model, "conflict", episodes, seed=seed, class_ranks=ranks)
-    answers, held_out = pairs.answers, sample_episodes(model, "icl", episodes, seed=seed)
+    layout = model.sampler.layout
+    pairs = sample_pairs(model, "conflict", episodes, seed=seed, class_ranks=ranks)
+    answers = pairs.answers
+    held_out = sample_episodes(model, "icl", episodes, seed=seed)
     runs = pairs.clean, pairs.corrupt, held_out.relabelled(answers), held_out.relabelled(answers.flip(1))
     agree, conflict, held_out_agree, held_out_conflict = (
-        gathered(_read(model, *batch) for batch in zip(run.tokens.split(BATCH), answers.split(BATCH), strict=True))
-        for run in runs
+        in_batches(partial(_read, model), run.tokens, answers) for run in runs
     )
-    (memory, context), control = _pulls(agree, conflict), _pulls(held_out_agree, held_out_conflict)
-    bootstrap, top = Bootstrap(pairs.corrupt, layout, "conflict", seed), conflict["top"].long()
+    memory, context = _pulls(agree, conflict)
+    control = _pulls(held_out_agree, held_out_conflict)
+    bootstrap = Bootstrap(pairs.corrupt, layout, "conflict", seed)
+    top = conflict["top"]
     return Presence(
         band=band_name(ranks),
-        outcomes=estimated(outcomes_of(top[:, 0], pairs.corrupt, layout), bootstrap),
+        outcomes=outcomes_of(top[:, 0], pairs.corrupt, layout, bootstrap),
         memory=[bootstrap.mean(each) for each in memory.T],
         context=[bootstrap.mean(each) for each in context.T],
         both=bootstrap.mean(torch.minimum(memory, context)[:, -1] > 0),
@@ -96,10 +100,11 @@ def _pulls(agree: Values, conflict: Values) -> tuple[Float[Tensor, "n stage"], F
     return (agree["lens"] + conflict["lens"]) / 2, (agree["lens"] - conflict["lens"]) / 2
 
 
-def _leads_from(leads: dict[str, Estimate]) -> str | None:
-    found, memory_wins = None, list(leads.values())[-1].value > 0
-    for stage, lead in reversed(leads.items()):
-        if not (lead.low > 0 if memory_wins else lead.high < 0):
+def _leads_from(differences: dict[str, Estimate]) -> str | None:
+    found = None
+    memory_wins = list(differences.values())[-1].value > 0
+    for stage, difference in reversed(differences.items()):
+        if not (difference.low > 0 if memory_wins else difference.high < 0):
             break
         found = stage
     return found

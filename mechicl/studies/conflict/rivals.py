@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
@@ -10,11 +9,11 @@ from torch import Tensor
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_episodes
 from mechicl.seeds import stream
-from mechicl.studies.shared.bands import BATCH, Band
+from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.intervals import Bootstrap, Estimate
 from mechicl.studies.shared.reference import Reference, once
+from mechicl.studies.shared.scoring import BATCH, in_batches, score_episodes
 from mechicl.studies.shared.unembedding import folded_unembedding
-from mechicl.task.episodes import Episodes
 
 SHORTLIST = 10
 """The number of memory's guesses, and of the right label's neighbours, among which the winner is looked for."""
@@ -48,10 +47,13 @@ class Rivals:
 
 def measure_rivals(reference: Reference, band: Band, n: int) -> Rivals | None:
     """None if too few episodes have such a winner."""
-    model, seed = reference.model, reference.seed + 1
-    episodes, others = band.episodes(model, n, seed), band.episodes(model, n, seed + 1)
-    winners = _answers(model, episodes)
-    outside = (winners[:, None] != episodes.answers).all(dim=1)
+    model = reference.model
+    seed = reference.seed + 1
+    episodes = band.episodes(model, n, seed)
+    others = band.episodes(model, n, seed + 1)
+    scored = score_episodes(model, episodes)
+    winners = scored.answer
+    outside = scored.outside
     if outside.sum() < FEWEST:
         return None
     bootstrap = Bootstrap(episodes[outside], reference.layout, "icl", seed)
@@ -62,7 +64,8 @@ def measure_rivals(reference: Reference, band: Band, n: int) -> Rivals | None:
     def listed(lists: Int[Tensor, "n label"], length: int = SHORTLIST) -> Bool[Tensor, " n"]:
         return (lists[:, :length] == winners[:, None]).any(dim=1)
 
-    guesses, neighbours = _guesses(reference, n), _neighbours(model, episodes.answers[:, 0])
+    guesses = _guesses(reference, n)
+    neighbours = _neighbours(model, episodes.answers[:, 0])
     return Rivals(
         band=band.name,
         count=int(outside.sum()),
@@ -74,34 +77,30 @@ def measure_rivals(reference: Reference, band: Band, n: int) -> Rivals | None:
         neither=share(~listed(guesses) & ~listed(neighbours)),
         memory_long=share(listed(guesses, LONGLIST)),
         neighbour_long=share(listed(neighbours, LONGLIST)),
-        other_labels=share(_answers(model, episodes.relabelled(others.answers)) == winners),
-        other_images=share(_answers(model, others.relabelled(episodes.answers)) == winners),
+        other_labels=share(score_episodes(model, episodes.relabelled(others.answers)).answer == winners),
+        other_images=share(score_episodes(model, others.relabelled(episodes.answers)).answer == winners),
     )
-
-
-def _answers(model: HookedModel, episodes: Episodes) -> Int[Tensor, " n"]:
-    return torch.cat([model.query_logits(tokens).argmax(dim=1) for tokens in episodes.tokens.split(BATCH)])
 
 
 @once
 def _guesses(reference: Reference, n: int) -> Int[Tensor, "n label"]:
     """The labels that each query's image gets most, on average, after contexts of training classes."""
-    model, seed = reference.model, reference.seed + 1
-    queries, rng = (
-        sample_episodes(model, "icl", n, seed=seed).tokens[:, -1],
-        stream(seed, "guesses", device=model.cfg.device),
-    )
-    found = []
-    for images in queries.split(BATCH // _CONTEXTS):
+    model = reference.model
+    seed = reference.seed + 1
+    queries = sample_episodes(model, "icl", n, seed=seed).tokens[:, -1]
+    rng = stream(seed, "guesses", device=model.cfg.device)
+
+    def guess(images: Int[Tensor, " n"]) -> Int[Tensor, "n label"]:
         tokens = model.sampler.sample("non_bursty", len(images) * _CONTEXTS, rng).tokens
         tokens[:, -1] = images.repeat_interleave(_CONTEXTS)
         logits = model.query_logits(tokens).unflatten(0, (-1, _CONTEXTS)).mean(dim=1)
-        found.append(logits.topk(min(LONGLIST, logits.shape[1])).indices)
-    return torch.cat(found)
+        return logits.topk(min(LONGLIST, logits.shape[1])).indices
+
+    return in_batches(guess, queries, size=BATCH // _CONTEXTS)
 
 
 def _neighbours(model: HookedModel, labels: Int[Tensor, " n"]) -> Int[Tensor, "n label"]:
     """The other labels whose output weights have the highest cosine with each label's."""
     weights = F.normalize(folded_unembedding(model)[0])
     nearest = min(LONGLIST + 1, len(weights))
-    return torch.cat([(weights[part] @ weights.T).topk(nearest).indices[:, 1:] for part in labels.split(BATCH)])
+    return in_batches(lambda part: (weights[part] @ weights.T).topk(nearest).indices[:, 1:], labels)

@@ -20,9 +20,9 @@ from torch import Tensor
 
 from mechicl.model.architecture import centred
 from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
-from mechicl.studies.shared.bands import BATCH, Values, gathered
-from mechicl.studies.shared.keys import Factor
+from mechicl.studies.failure.names import Factor
 from mechicl.studies.shared.reference import Reference, once
+from mechicl.studies.shared.scoring import Values, in_batches
 from probes import shapley_values
 
 COPY_FACTORS = tuple(Factor)[: tuple(Factor).index(Factor.QUERY_MLPS)]
@@ -70,8 +70,8 @@ def factors(run: LinearizedPass, shares: Float[Tensor, "layer head"]) -> Values:
 @once
 def reference_factors(reference: Reference, n: int) -> Values:
     """Under the reference labels, on the episodes that results come from."""
-    parts = reference.band.episodes(reference.model, n, reference.seed + 1).split(BATCH)
-    return gathered(factors(LinearizedPass(reference.model, part), head_shares(reference)) for part in parts)
+    episodes = reference.band.episodes(reference.model, n, reference.seed + 1)
+    return in_batches(lambda part: factors(LinearizedPass(reference.model, part), head_shares(reference)), episodes)
 
 
 def copy(f: Mapping[str, Tensor]) -> Float[Tensor, " n"]:

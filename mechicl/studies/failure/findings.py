@@ -1,27 +1,24 @@
-"""Measuring the failure and testing its explanations, band by band."""
+"""Measuring the failure in one band, and testing its explanations there."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechicl.model.hooked import HookedModel
-from mechicl.progress import progress
 from mechicl.studies.failure.effects import Effect, effects
 from mechicl.studies.failure.factors import copy, factors, margin, reference_factors, shortfall
 from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
+from mechicl.studies.failure.names import Source, Sum
 from mechicl.studies.failure.rival_attribution import attribute_rival
 from mechicl.studies.failure.wrong_answers import direct_logits, likeness, with_own_images
-from mechicl.studies.forecast.fidelity import copy_vectors
-from mechicl.studies.shared.bands import BATCH, Band, Values, gathered
+from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.intervals import Bootstrap, Estimate
-from mechicl.studies.shared.keys import Source, Sum
 from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.scoring import BATCH, Values, in_batches
 from mechicl.task.episodes import Episodes
 from mechicl.task.evaluations import score
-from probes import exact
 
 LEAST_ICL = 0.6
 """Two-choice accuracy below which there is no in-context answer to select."""
@@ -32,15 +29,15 @@ LEAST_EPISODES = 32
 
 _LEAST_CASES = 10
 """Episodes that must show a thing before it is studied. Resampling fewer gives intervals that are far too narrow."""
-_MANY_EPISODES, _NEURONS = 256, 5
+_MANY_EPISODES = 256
+_NEURONS = 5
 
 
 @dataclass(frozen=True)
 class Neuron:
-    """``vote`` is what it adds directly to the winner's logit, and ``reads`` the part of that from each thing that it
-    reads."""
+    """``direct_logit`` is what it adds to the winner's logit, and ``reads`` splits that by what it reads."""
 
-    vote: Estimate
+    direct_logit: Estimate
     reads: dict[str, float]
 
 
@@ -81,38 +78,8 @@ class Finding:
     own_class: dict[str, Estimate]
     winners: Winners | None
     effects: dict[str, Effect]
-    factors: dict[str, Estimate] = field(default_factory=dict)
-    shortfall: dict[str, Estimate] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """What `explain_failure` returns.
-
-    Attributes:
-        induction_heads: The induction heads, best first.
-        anchor: The reference band, which the others are compared with. It is the middle ranks, unless they fail and
-            another band does far better.
-        findings: One for each band, and last for the labels that training never shows. Each has its ``band``; the
-            accuracies ``two_choice``, ``full`` and ``outside``, and their ``gap``; the ``factors`` of the right label's
-            margin, and the ``shortfall`` that each causes; the direct logit attribution of the ``right_label``, and of
-            the same under images of its ``own_class``; the wrong labels that are ``winners``; and the ``effects`` of
-            the interventions, if the band fails.
-        episodes: Episodes of each band.
-        code_dimensions: How many directions hold 95% of the variance of the trained labels' copy vectors, if some band
-            fails.
-
-    Examples:
-        >>> explanation.findings[0].band, explanation.findings[-1].band
-        ('1 to 10', 'never trained')
-    """
-
-    induction_heads: list[str]
-    anchor: str
-    findings: list[Finding]
-    episodes: int | None = None
-    code_dimensions: int | None = None
-    """How many directions hold 95% of the variance of the trained labels' copy vectors, if some band fails."""
+    factors: dict[str, Estimate]
+    shortfall: dict[str, Estimate]
 
 
 def has_icl(two_choice: Estimate) -> bool:
@@ -125,80 +92,30 @@ def fails(two_choice: Estimate, gap: Estimate, episodes: int) -> bool:
     return learns and gap.value >= LEAST_GAP and gap.low > 0
 
 
-def explain_failure(model: HookedModel, episodes: int = 512, seed: int = 0) -> Explanation:
-    """Measures the selection failure in each band of label rank, and tests its possible causes where it occurs.
-
-    Args:
-        model: A model from `load` or `train_model`.
-        episodes: Episodes of each band. Causes are tested only with 32 or more.
-        seed: Whatever must be found or chosen comes from the episodes of this seed, and every figure from those of the
-            next.
-
-    Returns:
-        An `Explanation`, which `verdict` puts into words and `plot` draws.
-
-    Examples:
-        >>> explanation = mechicl.explain_failure(model, episodes=8)
-        >>> len(explanation.findings)
-        7
-    """
-    return explain(Reference(model, seed), episodes)
-
-
-@exact
-def explain(reference: Reference, episodes: int) -> Explanation:
-    reference, findings = healthiest_reference(reference), list[Finding]()
-    with progress("Testing the explanations", len(reference.bands)) as advance:
-        for band in reference.bands:
-            findings.append(study_band(reference, band, episodes))
-            advance(1)
-        # Training pushes down the labels that it never shows, so failing on those alone is nothing to explain.
-        findings.append(
-            study_band(reference, reference.untrained, episodes, any(finding.effects for finding in findings))
-        )
-    dimensions = _copy_dimensions(reference) if any(finding.effects for finding in findings) else None
-    return Explanation(reference.induction_heads, reference.band.name, findings, episodes, dimensions)
-
-
-def _copy_dimensions(reference: Reference) -> int:
-    variances = torch.linalg.eigvalsh(copy_vectors(reference)[: reference.layout.trained_labels].T.cov().cpu()).flip(0)
-    return int((variances.cumsum(dim=0) < 0.95 * variances.sum()).sum()) + 1
-
-
-def healthiest_reference(reference: Reference) -> Reference:
-    """If the middle ranks fail, a band that does not is the better standard, and so is one that does twice as well."""
-
-    def standing(band: Band) -> tuple[bool, float]:
-        parts = band.episodes(reference.model, 2 * BATCH, reference.seed).split(BATCH)
-        seen = gathered(vars(score(reference.model.query_logits(part.tokens), part)) for part in parts)
-        two_choice, full = seen["two_choice"].mean().item(), seen["full"].mean().item()
-        return two_choice >= LEAST_ICL and two_choice - full < LEAST_GAP, full if two_choice >= LEAST_ICL else 0.0
-
-    sound, usual = standing(reference.band)
-    if sound:
-        return reference
-    (sound, full), best = max(((standing(band), band) for band in reference.bands), key=lambda pair: pair[0])
-    better = sound or full > max(2 * usual, 0.5)
-    return Reference(reference.model, reference.seed, best.ranks) if better else reference
-
-
 def study_band(reference: Reference, band: Band, n: int, intervene: bool = True) -> Finding:
     seed = reference.seed + 1
-    batch, neurons = band.episodes(reference.model, n, seed), _strongest_neurons(reference, band)
-    parts = [_observe(reference, part, neurons) for part in batch.split(BATCH)]
-    seen = {group: gathered(part[group] for part in parts) for group in parts[0]}
-    resampled, scores, ours = Bootstrap(batch, reference.layout, "icl", seed), seen["scores"], seen["factors"]
+    batch = band.episodes(reference.model, n, seed)
+    neurons = _strongest_neurons(reference, band)
+    seen = in_batches(partial(_observe, reference, neurons), batch)
+    resampled = Bootstrap(batch, reference.layout, "icl", seed)
+    scores = {name: hits.float() for name, hits in seen["scores"].items()}
     gaps = scores["two_choice"] - scores["full"]
-    two_choice, full, outside, gap = map(
-        resampled.mean, (scores["two_choice"], scores["full"], scores["outside"], gaps)
-    )
-    winners, tested = _winners(seen, resampled, list(neurons)), {}
-    if intervene and n >= LEAST_EPISODES and fails(two_choice, gap, n) and gaps.sum() >= _LEAST_CASES:
-        tested = effects(reference, band, batch, resampled)
+    two_choice = resampled.mean(scores["two_choice"])
+    gap = resampled.mean(gaps)
+    testable = intervene and n >= LEAST_EPISODES and fails(two_choice, gap, n) and gaps.sum() >= _LEAST_CASES
+    ours = seen["factors"]
     lost = shortfall(ours, reference_factors(reference, n))
     means = partial(_means, resampled, torch.ones_like(gaps))
     return Finding(
-        *(band.name, two_choice, full, outside, gap, means(seen["right"]), means(seen["own"]), winners, tested),
+        band=band.name,
+        two_choice=two_choice,
+        full=resampled.mean(scores["full"]),
+        outside=resampled.mean(scores["outside"]),
+        gap=gap,
+        right_label=means(seen["right"]),
+        own_class=means(seen["own"]),
+        winners=_winners(seen, resampled, list(neurons)),
+        effects=effects(reference, band, batch, resampled) if testable else {},
         factors=means({**ours, Sum.COPY: copy(ours), Sum.MARGIN: margin(ours)}),
         shortfall=means({**lost, Sum.TOTAL: torch.stack([*lost.values()]).sum(dim=0)}),
     )
@@ -209,43 +126,49 @@ def _means(resampled: Bootstrap, where: Float[Tensor, " n"], values: Values) -> 
 
 
 def _winners(seen: dict[str, Values], resampled: Bootstrap, neurons: list[str]) -> Winners | None:
-    if (lost := seen["scores"]["lost"]).sum() < _LEAST_CASES:
+    if (lost := seen["scores"]["lost"].float()).sum() < _LEAST_CASES:
         return None
     means = partial(_means, resampled, lost)
-    ranks = seen["scores"]["rank"][lost > 0].cpu().quantile(torch.tensor([0.25, 0.5, 0.75])).round().int().tolist()
+    ranks = (
+        seen["scores"]["rank"][lost > 0].float().cpu().quantile(torch.tensor([0.25, 0.5, 0.75])).round().int().tolist()
+    )
     totals = means(seen["neurons"])
     each = {
         name: Neuron(totals[name], {key: part.value for key, part in means(seen[name]).items()}) for name in neurons
     }
-    like, shuffled, margins, sources, mlps, reads = (
-        means(seen[group]) for group in ("like", "shuffled", "margin", "sources", "mlps", "reads")
+    return Winners(
+        episodes=int(lost.sum()),
+        ranks=ranks,
+        likeness=means(seen["like"]),
+        shuffled_likeness=means(seen["shuffled"]),
+        margin=means(seen["margin"]),
+        sources=means(seen["sources"]),
+        mlps=means(seen["mlps"]),
+        reads=means(seen["reads"]),
+        neurons=each,
     )
-    return Winners(int(lost.sum()), ranks, like, shuffled, margins, sources, mlps, reads, each)
 
 
 def _strongest_neurons(reference: Reference, band: Band) -> dict[str, int]:
     """Those that add most to the band's best rivals, on the episodes of the reference's seed, with their numbers."""
     if reference.model.cfg.attn_only:
         return {}
-    run, width = (
-        LinearizedPass(reference.model, band.episodes(reference.model, BATCH, reference.seed)),
-        reference.model.cfg.d_mlp,
-    )
+    run = LinearizedPass(reference.model, band.episodes(reference.model, BATCH, reference.seed))
+    width = reference.model.cfg.d_mlp
     best = attribute_rival(run).neurons.sum(dim=(0, 1)).argsort(descending=True)[:_NEURONS].tolist()
     return {f"L{number // width}N{number % width}": number for number in best}
 
 
-def _observe(reference: Reference, episodes: Episodes, neurons: dict[str, int]) -> dict[str, Values]:
-    run, right, trained = (
-        LinearizedPass(reference.model, episodes),
-        episodes.labels[:, -1:],
-        reference.layout.trained_labels,
-    )
-    scores, top, rival = score(run.logits, episodes), run.logits.argmax(dim=1), attribute_rival(run)
+def _observe(reference: Reference, neurons: dict[str, int], episodes: Episodes) -> dict[str, Values]:
+    run = LinearizedPass(reference.model, episodes)
+    right = episodes.labels[:, -1:]
+    trained = reference.layout.trained_labels
+    scores = score(run.logits, episodes)
+    top = run.logits.argmax(dim=1)
+    rival = attribute_rival(run)
     with run.query_again() as tokens:
-        for_right, margins = (
-            direct_logits(reference, tokens, labels) for labels in (right, torch.cat([top[:, None], right], 1))
-        )
+        for_right = direct_logits(reference, tokens, right)
+        margins = direct_logits(reference, tokens, torch.cat([top[:, None], right], dim=1))
     return {
         "scores": vars(scores) | {"lost": scores.outside & (top < trained), "rank": trained - top},
         "right": for_right,

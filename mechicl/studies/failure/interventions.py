@@ -16,21 +16,23 @@ from torch import Tensor
 
 from mechicl.model.architecture import centred
 from mechicl.model.hooked import HookedModel
+from mechicl.studies.failure.names import Cause, Factor
 from mechicl.studies.failure.wrong_answers import class_means
 from mechicl.studies.forecast.fidelity import copy_vectors
 from mechicl.studies.repair.discriminant import discriminant, sparing
-from mechicl.studies.shared.bands import BATCH, Band
-from mechicl.studies.shared.bonus import Logits
+from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.cached_pass import CachedPass
-from mechicl.studies.shared.keys import Cause, Factor
 from mechicl.studies.shared.positions import first_showings
-from mechicl.studies.shared.reference import EPISODES, Edit, Reference, once
+from mechicl.studies.shared.reference import EPISODES, Reference, once
+from mechicl.studies.shared.scoring import Edit, Logits, in_batches
 from mechicl.studies.shared.unembedding import Output, folded_unembedding, only_for, with_folded_unembedding
 from mechicl.task.episodes import interleave
 from probes import last_logits, record
 
-_SCALE, _NORMED = "ln_final.hook_scale", "ln_final.hook_normalized"
-_GAIN, _SPARED = 1.5, 30
+_SCALE = "ln_final.hook_scale"
+_NORMED = "ln_final.hook_normalized"
+_GAIN = 1.5
+_SPARED = 30
 
 
 @once
@@ -38,7 +40,7 @@ def _mean_logits(reference: Reference) -> Float[Tensor, " label"]:
     """Each label's mean logit over ICL episodes: its output bias, and whatever else acts as one."""
     model = reference.model
     tokens = Band(None, range(reference.layout.trained_labels)).episodes(model, EPISODES, reference.seed).tokens
-    return torch.stack([model.query_logits(part).sum(dim=0) for part in tokens.split(BATCH)]).sum(dim=0) / len(tokens)
+    return in_batches(model.query_logits, tokens).mean(dim=0)
 
 
 class BandWeights:

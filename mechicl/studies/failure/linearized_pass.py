@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mechicl.model.architecture import centred, fold_norm
 from mechicl.model.hooked import HookedModel
-from mechicl.studies.shared.bands import BATCH
 from mechicl.studies.shared.cached_pass import CachedPass
 from mechicl.studies.shared.positions import right_places
 from mechicl.studies.shared.reference import Reference, once
+from mechicl.studies.shared.scoring import BATCH
 from mechicl.studies.shared.unembedding import folded_unembedding
 from mechicl.task.episodes import Episodes
 

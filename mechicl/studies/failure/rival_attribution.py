@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mechicl.model.architecture import fold_norm
 from mechicl.studies.failure.linearized_pass import LinearizedPass
-from mechicl.studies.shared.bands import Values
-from mechicl.studies.shared.keys import Source
+from mechicl.studies.failure.names import Source
+from mechicl.studies.shared.scoring import Values
 
 
 class RivalAttribution(NamedTuple):

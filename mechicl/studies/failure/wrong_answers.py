@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechicl.seeds import stream
-from mechicl.studies.shared.keys import Component, Sum
+from mechicl.studies.failure.names import Component, Sum
 from mechicl.studies.shared.reference import Reference, once
 from mechicl.task.episodes import Episodes, interleave
 from probes import logit_parts

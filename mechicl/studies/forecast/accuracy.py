@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
 from mechicl.studies.forecast.copy_vectors import MeanField, mean_field
-from mechicl.studies.forecast.fidelity import warn_unless_it_holds
+from mechicl.studies.forecast.fidelity import require_mean_field
 from mechicl.studies.shared.checks import require_no_edits
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding
@@ -38,8 +38,8 @@ def forecast_selection(model: HookedModel, seed: int = 0) -> Float[Tensor, " lab
 
     A label's embedding is carried through the weights to its copy vector, which is what the heads would write for it.
     The forecast is the share of a few hundred shared episodes in which that would lift the label above all others.
-    Nothing is fitted, and edits to the weights take effect. A hook that changes the logits is refused. It warns
-    where its approximation does not hold, as in ``omniglot-paper-12l``.
+    Nothing is fitted, and edits to the weights take effect. A hook that changes the logits is refused, and so is
+    a model in which the approximation does not hold, as in ``omniglot-paper-12l``.
 
     Args:
         model: A model from `load` or `train_model`.
@@ -53,17 +53,20 @@ def forecast_selection(model: HookedModel, seed: int = 0) -> Float[Tensor, " lab
         >>> bool(forecast[11_800] > 0.5 > forecast[12_799])  # a label of middle rank, and the commonest
         True
     """
-    found = forecast(reference := Reference(model, seed))
-    warn_unless_it_holds(reference)
-    return found
+    return forecast(Reference(model, seed))
 
 
 def forecast(reference: Reference, labels: Int[Tensor, " label"] | None = None) -> Float[Tensor, " label"]:
     """For some labels, or for all. A label's forecast does not depend on which others are asked for."""
     require_no_edits(reference.model, reference.episodes.tokens[:32])
-    model, field, trained = reference.model, mean_field(reference), reference.layout.trained_labels
-    cfg, everyone = model.cfg, torch.arange(model.cfg.d_vocab, device=model.cfg.device)
-    labels, outputs = everyone if labels is None else labels, folded_unembedding(model)
+    require_mean_field(reference)
+    model = reference.model
+    cfg = model.cfg
+    field = mean_field(reference)
+    trained = reference.layout.trained_labels
+    everyone = torch.arange(cfg.d_vocab, device=cfg.device)
+    labels = everyone if labels is None else labels
+    outputs = folded_unembedding(model)
     pilot = everyone[: trained : max(1, trained // _PILOT_LABELS)]
     hardest_first = margins(field, outputs, pilot, field.rows).mean(dim=0).argsort()
     affordable = _WORK / (cfg.d_vocab * cfg.n_layers * cfg.d_model * max(cfg.d_mlp, 2 * cfg.d_model))
@@ -88,7 +91,8 @@ def margins(
 ) -> Float[Tensor, "label n"]:
     """Each label's margin over its best rival. Only the likeliest rivals of the label, and of the episode, are
     tried."""
-    (weights, biases), x = outputs, field.streams(field.model.W_E[labels], rows)
+    weights, biases = outputs
+    x = field.streams(field.model.W_E[labels], rows)
     x = F.layer_norm(x, x.shape[-1:], eps=field.model.ln_final.eps)
     of_label = torch.addmm(biases, x.mean(dim=1), weights.T).topk(min(_RIVALS_PER_LABEL, len(biases)), sorted=False)[1]
     of_episode = torch.addmm(biases, field.background[rows], weights.T).topk(min(_RIVALS_PER_EPISODE, len(biases)))[1]

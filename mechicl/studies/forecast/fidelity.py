@@ -3,16 +3,17 @@
 It holds in the briefly trained models. ``omniglot-paper-12l`` amplifies a label far more than it predicts.
 """
 
-import warnings
-
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
+from mechicl.errors import MechiclError
 from mechicl.model.architecture import centred
 from mechicl.progress import progress
 from mechicl.studies.forecast.copy_vectors import Vectors, mean_field
-from mechicl.studies.shared.bands import BATCH
 from mechicl.studies.shared.intervals import Estimate
 from mechicl.studies.shared.reference import Reference, once
+from mechicl.studies.shared.scoring import in_batches
 
 _MOST_GAIN = 1.5
 
@@ -36,16 +37,13 @@ def missed_gain(reference: Reference) -> float | None:
     return gain.value if gain.low > _MOST_GAIN or gain.high < 1 / _MOST_GAIN else None
 
 
-def caveat(gain: float) -> str:
-    return (
-        f"What is computed from this model's weights alone, such as the forecast, is unreliable: a label moves the "
-        f"query's stream {gain:.1f} times as far as the mean-field approximation expects."
-    )
-
-
-def warn_unless_it_holds(reference: Reference) -> None:
+def require_mean_field(reference: Reference) -> None:
     if (gain := missed_gain(reference)) is not None:
-        warnings.warn(f"{caveat(gain)} Measure it instead, as check_forecast does.", stacklevel=4)
+        raise MechiclError(
+            f"A forecast from the weights would be wrong for {reference.model.cfg.model_name}: a label moves the "
+            f"query's stream {gain:.1f} times as far as the mean-field approximation expects. Measure its accuracy "
+            "instead, with measure_accuracy or python -m mechicl evaluate."
+        )
 
 
 @once
@@ -54,14 +52,17 @@ def measured_streams(reference: Reference) -> Vectors:
 
     Such a context copies more strongly than a usual one, so the labels' differences are scaled to the reference's.
     """
-    model, episodes = reference.model, mean_field(reference).episodes
-    tokens, parts = episodes.tokens[:1].repeat(model.cfg.d_vocab, 1), []
+    model = reference.model
+    episodes = mean_field(reference).episodes
+    tokens = episodes.tokens[:1].repeat(model.cfg.d_vocab, 1)
     tokens[:, 1::2] = torch.arange(len(tokens), device=tokens.device)[:, None]
     with progress("Measuring each label's copy vector", len(tokens)) as advance:
-        for part in tokens.split(BATCH):
-            parts.append(centred(model(part, stop_at_layer=model.cfg.n_layers)[:, -1]))
+
+        def last_stream(part: Int[Tensor, "n position"]) -> Float[Tensor, "n d_model"]:
             advance(len(part))
-    streams = torch.cat(parts)
+            return centred(model(part, stop_at_layer=model.cfg.n_layers)[:, -1])
+
+        streams = in_batches(last_stream, tokens)
     streams -= streams[: reference.layout.trained_labels].mean(dim=0)
     return streams * _gain(reference, streams[episodes.labels[:, -1]]).value
 

@@ -14,8 +14,8 @@ from mechicl.progress import progress
 from mechicl.runs.checkpoint import Checkpoint
 from mechicl.studies.forecast.copy_vectors import mean_field
 from mechicl.studies.forecast.fidelity import copy_vectors
+from mechicl.studies.history.roles import Role
 from mechicl.studies.shared.intervals import Estimate
-from mechicl.studies.shared.keys import Role
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding
 from mechicl.training.trainer import Trainer

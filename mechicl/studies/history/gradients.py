@@ -5,17 +5,18 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
-from scipy.stats import t as student
 from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
 from mechicl.seeds import stream
 from mechicl.studies.failure.factors import copy, factors
 from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
-from mechicl.studies.shared.bands import BATCH, Band
-from mechicl.studies.shared.intervals import Estimate
-from mechicl.studies.shared.keys import Factor, Role, Sum
+from mechicl.studies.failure.names import Factor, Sum
+from mechicl.studies.history.roles import Role
+from mechicl.studies.shared.bands import Band
+from mechicl.studies.shared.intervals import Estimate, mean_of
 from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.scoring import BATCH
 from mechicl.task.episodes import Episodes
 from probes import record
 
@@ -47,7 +48,8 @@ class Gradients:
 
 def roles(episodes: Episodes, labels: int) -> Int[Tensor, "n label"]:
     """Each label's place in `Role`, in each episode."""
-    context, answer = episodes.labels[:, :-1], episodes.labels[:, -1:]
+    context = episodes.labels[:, :-1]
+    answer = episodes.labels[:, -1:]
     found = context.new_full((len(context), labels), _ROLES.index(Role.ABSENT)).scatter(
         1, context, _ROLES.index(Role.DISTRACTOR)
     )
@@ -56,14 +58,16 @@ def roles(episodes: Episodes, labels: int) -> Int[Tensor, "n label"]:
 
 def gradients_by_role(reference: Reference, bands: list[Band], episodes: int, batches: int) -> list[Gradients]:
     """The factors are taken on ``episodes`` ICL episodes a band, and the loss on ``batches`` fresh training batches."""
-    model, config, seed = reference.model, reference.model.config, reference.seed + 1
+    model = reference.model
+    config = model.config
     rows = [slice(band.labels.start, band.labels.stop) for band in bands]
     slopes = [_slopes(reference, band, episodes)[..., own, :] for band, own in zip(bands, rows, strict=True)]
-    rng = stream(seed, "pushes", device=model.cfg.device)
+    rng = stream(reference.seed + 1, "pushes", device=model.cfg.device)
     drawn = model.sampler.mixture(batches * config.batch_size, rng, config.p_bursty, config.p_repeat, config.p_relabel)
     dots, squares, errors = ([[] for _ in bands] for _ in range(3))  # type: ignore[var-annotated]
     for batch in drawn.split(config.batch_size):
-        role, (at_positions, last, residuals) = roles(batch, model.cfg.d_vocab), _backward(model, batch)
+        role = roles(batch, model.cfg.d_vocab)
+        at_positions, last, residuals = _backward(model, batch)
         for index, (own, slope) in enumerate(zip(rows, slopes, strict=True)):
             by_role = F.one_hot(role[:, own], len(_ROLES)).permute(2, 1, 0).to(last)
             shown = (batch.labels[:, :-1, None] == torch.arange(own.start, own.stop, device=role.device)).flatten(0, 1)
@@ -81,7 +85,7 @@ def gradients_by_role(reference: Reference, bands: list[Band], episodes: int, ba
         sizes = torch.stack(square).mean(dim=0).sqrt().clamp(min=1e-20)[:, None, None]
         moves = (torch.stack(dot) / sizes).sum(dim=1) * _RATE_TIMES_STEPS
         table: dict[str, dict[str, Estimate]] = {
-            name: {role: _mean(moves[:, row, column]) for column, role in enumerate(_ROLES)}
+            name: {role: mean_of(moves[:, row, column]) for column, role in enumerate(_ROLES)}
             for row, name in enumerate(MOVED)
         }
         found.append(Gradients(band.name, table, missed.mean().item() if len(missed := torch.cat(error)) else None))
@@ -91,7 +95,8 @@ def gradients_by_role(reference: Reference, bands: list[Band], episodes: int, ba
 @torch.enable_grad()
 def _slopes(reference: Reference, band: Band, n: int) -> Float[Tensor, "2 factor label d_model"]:
     """The gradient of each factor's mean, for each label's embedding and for its output weights."""
-    model, shares = reference.model, head_shares(reference).detach()
+    model = reference.model
+    shares = head_shares(reference).detach()
     total = model.W_E.new_zeros(2, len(MOVED), *model.W_E.shape)
     for part in band.episodes(reference.model, n, reference.seed + 1).split(BATCH):
         found = factors(LinearizedPass(model, part), shares)
@@ -115,8 +120,3 @@ def _backward(
     )
     last = cache["ln_final.hook_normalized"][:, -1] * model.ln_final.w + model.ln_final.b
     return embedded[:, 1::2].flatten(0, 1), last.detach(), at_logits
-
-
-def _mean(values: Float[Tensor, " batch"]) -> Estimate:
-    mean, half = values.mean().item(), float(student.ppf(0.975, len(values) - 1) * values.std() / len(values) ** 0.5)
-    return Estimate(mean, mean - half, mean + half)

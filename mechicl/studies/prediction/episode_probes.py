@@ -19,7 +19,9 @@ _FROM_STREAM = ("logit-attribution", "logit-lens")
 
 def probe_episode(model: HookedModel, episode: OwnEpisode) -> dict[str, probes.Result]:
     """By the name of its figure. The counterfactual swaps the right label and the wrong one."""
-    tokens, answers, pairs = episode.tokens, episode.answers, episode.pairs
+    tokens = episode.tokens
+    answers = episode.answers
+    pairs = episode.pairs
     results = {f"attention-{name}": head_scores(model, episode, name).select(measure="score") for name in PATTERNS}
     induction = results["attention-induction"].to_frame().nlargest(max(_ABLATED), "value")
     heads = [f"L{row.layer}H{row.head}" for row in induction.itertuples()]

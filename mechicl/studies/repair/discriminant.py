@@ -17,13 +17,14 @@ def discriminant(reference: Reference) -> Output:
     Its scale and its bias are those with which middle-rank labels keep their mean logit. No gradient is taken, and no
     accuracy is looked at.
     """
-    model, field = reference.model, mean_field(reference)
-    right, of_labels = field.episodes.labels[:, -1], label_streams(reference)
-    (weights, biases), signal = (
-        folded_unembedding(model),
-        of_labels - of_labels[: model.sampler.layout.trained_labels].mean(dim=0),
-    )
-    noise, scale = field.final - signal[right], field.final.square().mean(dim=1).sqrt().mean()
+    model = reference.model
+    field = mean_field(reference)
+    right = field.episodes.labels[:, -1]
+    weights, biases = folded_unembedding(model)
+    of_labels = label_streams(reference)
+    signal = of_labels - of_labels[: reference.layout.trained_labels].mean(dim=0)
+    noise = field.final - signal[right]
+    scale = field.final.square().mean(dim=1).sqrt().mean()
     covariance = noise.T.cov()
     covariance += (_RIDGE * covariance.diagonal().mean() + 1e-12) * torch.eye(len(covariance)).to(covariance)
     readers = torch.linalg.solve(covariance, signal.T).T

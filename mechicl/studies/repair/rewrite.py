@@ -1,28 +1,29 @@
 """The repair in the weights: which labels get new output weights, and the model that has them."""
 
-import warnings
 from copy import deepcopy
+from functools import partial
 from numbers import Integral
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechicl.errors import MechiclError
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_episodes
 from mechicl.studies.repair.discriminant import sparing
-from mechicl.studies.shared.bands import BATCH
-from mechicl.studies.shared.bonus import Logits
 from mechicl.studies.shared.checks import require_no_edits
 from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.scoring import Logits, score_variants
 from mechicl.studies.shared.unembedding import Output
 from mechicl.task.episodes import Episodes
 from probes import exact
 
 IWL_BUDGET = 0.05
 _SPARED = (0, 10, 30, 100, 300, 1000)
-_ICL_EPISODES, _IWL_EPISODES, _LEAST_GAIN = 128, 512, 0.02
+_ICL_EPISODES = 128
+_IWL_EPISODES = 512
+_LEAST_GAIN = 0.02
 
 
 def rewritten_logits(model: HookedModel, tokens: Int[Tensor, "n position"], outputs: list[Output]) -> list[Logits]:
@@ -42,15 +43,15 @@ def choose_spared(reference: Reference) -> int | None:
     A rewritten label is no longer recalled. IWL on the ten commonest classes would hide that, so the budget also holds
     for non-bursty episodes. It is None if no option helps.
     """
-    model, layout, seed, options = reference.model, reference.layout, reference.seed, spared_options(reference)
+    model = reference.model
+    layout = reference.layout
+    seed = reference.seed
+    options = spared_options(reference)
     outputs = [(model.W_U, model.b_U), *(sparing(reference, option) for option in options)]
 
     def gains(batch: Episodes, synonyms: int) -> Float[Tensor, " option"]:
-        hits = [
-            torch.stack([is_right(logits, part, synonyms) for logits in rewritten_logits(model, part.tokens, outputs)])
-            for part in batch.split(BATCH)
-        ]
-        accuracy = torch.cat(hits, dim=1).float().mean(dim=1)
+        scored = score_variants(partial(rewritten_logits, model, outputs=outputs), batch)
+        accuracy = torch.stack([each.recalled(synonyms).mean() for each in scored])
         return accuracy[1:] - accuracy[0]
 
     icl = gains(Episodes.join([band.episodes(reference.model, _ICL_EPISODES, seed) for band in reference.bands]), 1)
@@ -58,11 +59,6 @@ def choose_spared(reference: Reference) -> int | None:
         batch = sample_episodes(model, kind, _IWL_EPISODES, seed=seed, class_ranks=ranks)
         icl[gains(batch, layout.labels_per_class) < -IWL_BUDGET] = 0
     return options[int(icl.argmax())] if icl.max() >= _LEAST_GAIN else None
-
-
-def is_right(logits: Logits, episodes: Episodes, synonyms: int) -> Bool[Tensor, " n"]:
-    """Full-output scoring alone, which a context of one label allows too."""
-    return logits.argmax(dim=1) // synonyms == episodes.labels[:, -1] // synonyms
 
 
 @exact
@@ -104,13 +100,8 @@ def repaired(reference: Reference, spared: int | None) -> HookedModel:
             "one anyway, say how many of the commonest classes to spare, with --spared or spared=."
         )
     check_spared(reference, spared)
-    if not spared:
-        warnings.warn(
-            "Sparing 0 classes rewrites every label, which ends all recall from the weights. Leave the number out to "
-            "have it chosen.",
-            stacklevel=2,
-        )
-    model, (W_U, b_U) = deepcopy(reference.model), sparing(reference, spared)
+    W_U, b_U = sparing(reference, spared)
+    model = deepcopy(reference.model)
     model.W_U.copy_(W_U)
     model.b_U.copy_(b_U)
     return model

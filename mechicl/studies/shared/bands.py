@@ -1,22 +1,12 @@
 """Bands of labels of like frequency, and ICL episodes that differ only in their band."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_episodes
 from mechicl.seeds import stream
 from mechicl.task.episodes import Episodes
 from mechicl.task.layout import UNTRAINED, Layout, Ranks, band_name
-
-BATCH = 128
-
-Values = dict[str, Tensor]
-"""Quantities by name, each with a value for every episode."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +29,3 @@ class Band:
         rng = stream(seed, "labels", self.ranks, device=model.cfg.device)
         labels = model.sampler.two_of(self.labels, n, rng, "labels")
         return sample_episodes(model, "icl", n, seed=seed).relabelled(labels)
-
-
-def gathered(parts: Iterable[Mapping[str, Tensor]]) -> Values:
-    """Batches' values, joined."""
-    joined = defaultdict(list)
-    for part in parts:
-        for key, value in part.items():
-            joined[key].append(value.float())
-    return {key: torch.cat(values) for key, values in joined.items()}

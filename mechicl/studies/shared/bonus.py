@@ -4,11 +4,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechicl.task.episodes import Episodes
+from mechicl.studies.shared.scoring import Logits, Scored
 
-Logits = Float[Tensor, "n label"]
-
-MASKING = 1000.0
+_MASKING = 1000.0
 """A bonus so large that it forbids every label outside the context."""
 
 
@@ -17,14 +15,15 @@ def with_bonus(logits: Logits, tokens: Int[Tensor, "n position"], bonus: float) 
     return logits.scatter_add(1, tokens[:, 1::2], logits.new_full(tokens[:, 1::2].shape, bonus))
 
 
-def tolerance(logits: Logits, episodes: Episodes) -> Float[Tensor, " n"]:
+def tolerance(scored: Scored) -> Float[Tensor, " n"]:
     """The bonus at which a label of the context overtakes the model's answer."""
-    context = episodes.labels[:, :-1]
+    context = scored.episodes.labels[:, :-1]
     showings = (context[:, :, None] == context[:, None]).sum(dim=2)
-    return ((logits.amax(dim=1, keepdim=True) - logits.gather(1, context)) / showings).amin(dim=1)
+    best = torch.maximum(scored.own_logits.amax(dim=1), scored.rival_logit)
+    return ((best[:, None] - scored.own_logits[:, :-1]) / showings).amin(dim=1)
 
 
 def bonus_that_costs(tolerances: Float[Tensor, " right"], lost: int) -> float:
     """The largest bonus that loses no more than ``lost`` of the IWL episodes that were right, with these tolerances."""
-    steps = torch.cat([tolerances.cpu().float().sort().values, torch.tensor([MASKING])])
+    steps = torch.cat([tolerances.cpu().float().sort().values, torch.tensor([_MASKING])])
     return 0.999 * steps[min(max(lost, 0), len(tolerances))].item()

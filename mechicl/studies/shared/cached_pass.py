@@ -16,7 +16,8 @@ class CachedPass:
     """One forward pass, with its ``logits`` at the query and the named activations in ``cache``."""
 
     def __init__(self, model: HookedModel, tokens: Int[Tensor, "n position"], names: Iterable[str] = ()) -> None:
-        self.model, self.tokens = model, tokens
+        self.model = model
+        self.tokens = tokens
         self._kept = [f"blocks.{layer}.attn.hook_{part}" for layer in range(model.cfg.n_layers) for part in "kv"]
         self.logits, self.cache = record(model, tokens, [*names, *self._kept])
 

@@ -1,6 +1,7 @@
-"""The models that the study must refuse, since its figures for them would be wrong."""
+"""What a study refuses: counts and seeds that are none, and models for which its figures would be wrong."""
 
 from copy import deepcopy
+from numbers import Integral, Real
 
 import torch
 from jaxtyping import Int
@@ -12,6 +13,27 @@ from mechicl.model.clamps import LIFT, Clamping
 from mechicl.model.hooked import HookedModel
 from mechicl.model.recurrent import RecurrentModel
 from mechicl.model.sampling import require_own_model
+from mechicl.task.counterfactuals import Pairs
+from mechicl.task.episodes import Episodes
+from mechicl.task.sampler import MAX_EPISODES
+
+
+def checked_count(name: str, count: object, least: int = 1, most: int = MAX_EPISODES) -> int:
+    if isinstance(count, Episodes | Pairs):
+        raise MechiclError(f"{name} is how many to draw, and not the episodes themselves: give a number, such as 512.")
+    if isinstance(count, bool) or not isinstance(count, Integral) or not least <= int(count) <= most:
+        raise MechiclError(f"{name}={_briefly(count)} will not do: give a whole number from {least} to {most:,}.")
+    return int(count)
+
+
+def checked_seed(seed: object) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, Integral):
+        raise MechiclError(f"seed={_briefly(seed)} will not do: give a whole number, such as 0.")
+    return int(seed)
+
+
+def _briefly(value: object) -> str:
+    return f"{value!r:.40}" if isinstance(value, Real | str | None) else f"<{type(value).__name__}>"
 
 
 def require_studiable(model: HookedModel) -> None:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Int, Shaped
-from scipy.stats import binomtest
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from mechicl.seeds import stream
 from mechicl.task.episodes import Episodes
 from mechicl.task.layout import Layout
+from probes import Result, student_interval, wilson_interval
 
 _RESAMPLES = 500
 
@@ -32,9 +32,20 @@ class Estimate:
     low: float
     high: float
 
+    @classmethod
+    def of(cls, result: Result) -> "Estimate":
+        """From a probe's result that has no axes left."""
+        return cls(result.values.item(), result.low.item(), result.high.item())
+
     def __format__(self, spec: str) -> str:
         value, low, high = (f"{number:{spec or 'z.2f'}}" for number in (self.value, self.low, self.high))
         return f"{value} [{low}, {high}]"
+
+
+def mean_of(draws: Float[Tensor, " draw"]) -> Estimate:
+    """Of independent draws, with Student's interval."""
+    low, high = student_interval(draws)
+    return Estimate(draws.mean().item(), low.item(), high.item())
 
 
 class Bootstrap:
@@ -61,8 +72,8 @@ class Bootstrap:
         found = self.ratio(values, torch.ones_like(values))
         if not ((values == 0) | (values == 1)).all():
             return found
-        wilson = binomtest(int(values.sum()), len(values)).proportion_ci(method="wilson")
-        return Estimate(found.value, min(found.low, float(wilson.low)), max(found.high, float(wilson.high)))
+        low, high = wilson_interval(values.cpu().double().mean(), len(values))
+        return Estimate(found.value, min(found.low, low.item()), max(found.high, high.item()))
 
     def ratio(self, above: Shaped[Tensor, " episode"], below: Shaped[Tensor, " episode"]) -> Estimate:
         """Of the two sums. With a mask for ``below``, and ``above`` zero outside it, it is a mean over the mask."""

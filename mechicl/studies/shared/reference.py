@@ -12,13 +12,13 @@ from mechicl.errors import MechiclError
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_episodes
 from mechicl.studies.shared.bands import Band
-from mechicl.studies.shared.checks import require_studiable
+from mechicl.studies.shared.checks import checked_seed, require_studiable
 from mechicl.studies.shared.heads import head_scores, ranked_heads
+from mechicl.studies.shared.scoring import Edit
 from mechicl.task.layout import Ranks
 
 EPISODES = 512
 
-Edit = tuple[str, Callable[[Tensor], Tensor | None]]
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -31,12 +31,12 @@ class Reference:
 
     def __init__(self, model: HookedModel, seed: int, ranks: Ranks | None = None) -> None:
         require_studiable(model)
-        self.model, self.seed, self.layout = model, seed, model.sampler.layout
+        self.model = model
+        self.seed = checked_seed(seed)
+        self.layout = model.sampler.layout
         self.bands = [Band.at(self.layout, each) for each in self.layout.label_bands()]
-        self.band, self.untrained = (
-            Band.at(self.layout, ranks or self.layout.middle_ranks()),
-            Band.at(self.layout, None),
-        )
+        self.band = Band.at(self.layout, ranks or self.layout.middle_ranks())
+        self.untrained = Band.at(self.layout, None)
         self.episodes = sample_episodes(model, "icl", EPISODES, seed=seed, label_ranks=self.band.ranks)
         self.induction_heads = ranked_heads(head_scores(model, self.episodes, "induction"))
         self.computed: dict[Hashable, Any] = {}

@@ -1,7 +1,6 @@
 """What a neuron, a direction or a feature means: the images and the labels that excite it most."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -12,39 +11,15 @@ from torch import Tensor
 from mechicl.errors import MechiclError
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import require_own_model
+from mechicl.studies.shared.checks import checked_count
+from mechicl.studies.shared.scoring import in_batches
+from mechicl.studies.top_activations.result import TopActivations
 from mechicl.task.episodes import Episodes
 from probes import exact, record
 
-_BATCH = 128
 _MOST = 32
 
 Unit = int | Tensor | Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True, eq=False)
-class TopActivations:
-    """What `top_activations` found, strongest first. `plot` shows the pictures.
-
-    Attributes:
-        hook: Where the activations were read.
-        images: For each image, its ``token``, its ``class`` and that class's ``rank``, its mean ``activation``, and the
-            ``count`` of its showings. A held-out class has the rank None.
-        labels: The same for labels, whose class is the one that owns them.
-        pictures: The images, and then one image of each label's class. None if the model holds no pixels.
-        mean: The mean activation over all positions, to read the others against.
-        std: Its standard deviation.
-
-    Examples:
-        >>> sorted(mechicl.top_activations(model, episodes, "blocks.0.mlp.hook_post", 7).labels[0])
-        ['activation', 'class', 'count', 'rank', 'token']
-    """
-
-    hook: str
-    images: list[dict[str, Any]]
-    labels: list[dict[str, Any]]
-    pictures: Float[Tensor, "picture row column"] | None
-    mean: float
-    std: float
 
 
 @exact
@@ -72,10 +47,10 @@ def top_activations(model: HookedModel, episodes: Episodes, hook: str, unit: Uni
     require_own_model(model)
     if not isinstance(episodes, Episodes):
         raise MechiclError("top_activations needs whole episodes: give what sample_episodes returned.")
-    if not isinstance(top, Integral) or not 1 <= top <= _MOST:
-        raise MechiclError(f"top={top!r} is out of range: give a whole number from 1 to {_MOST}.")
-    tokens, layout = episodes[:].tokens, model.sampler.layout
-    values = torch.cat([_read(model, part, hook, unit) for part in tokens.split(_BATCH)])
+    top = checked_count("top", top, most=_MOST)
+    tokens = episodes[:].tokens
+    layout = model.sampler.layout
+    values = in_batches(lambda part: _read(model, part, hook, unit), tokens)
     if not values.isfinite().all():
         raise MechiclError("This unit gives NaN or infinity: make the direction, or the function's values, finite.")
     if values.min() == values.max():

@@ -1,9 +1,10 @@
 """Find a small circuit that keeps the answer, and test it on fresh episodes."""
 
 import argparse
+from functools import partial
 
-from mechicl.cli.checkpoint import CheckpointParser, opened, provenance
-from mechicl.cli.command import print_json
+from mechicl.cli.checkpoint import CheckpointParser, opened
+from mechicl.cli.runner import present
 from mechicl.errors import MechiclError
 from mechicl.task.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 
@@ -31,15 +32,23 @@ def main(argv: list[str]) -> None:
     from mechicl.model.clamps import LIFT
     from mechicl.progress import say
     from mechicl.studies.circuit.study import study_circuit
-    from mechicl.studies.circuit.views import plot_circuit, show_circuit
-    from mechicl.text import print_text
-    from probes import NoGap, ProbeError, save_figure
+    from probes import NoGap, ProbeError
 
     with opened(args) as model:
         say("Scoring the edges, then patching them ...")
         try:
-            search = args.label_ranks, args.keep, args.ig_steps, args.max_edges, args.stability, args.objective
-            study = study_circuit(model, args.counterfactual, args.episodes, args.seed, *search)
+            study = study_circuit(
+                model,
+                args.counterfactual,
+                args.episodes,
+                args.seed,
+                label_ranks=args.label_ranks,
+                keep=args.keep,
+                steps=args.ig_steps,
+                max_edges=args.max_edges,
+                stability=args.stability,
+                objective=args.objective,
+            )
         except NoGap as error:
             raise MechiclError(
                 f"{args.checkpoint} does not tell these episodes from their counterfactuals, so it has no circuit: "
@@ -51,27 +60,13 @@ def main(argv: list[str]) -> None:
             raise MechiclError(
                 f"The clamp {model.config.clamp} reads this counterfactual's change by a path that is no edge: {LIFT}."
             ) from error
-        save_figure(plot_circuit(study, args.merge), args.out)
-    if args.json:
-        print_json(
-            provenance(args, "label_ranks", "keep", "max_edges", "ig_steps", "objective")
-            | {"figure": str(args.out)}
-            | study.to_dict()
-        )
-        return
     size = len(study.edges)
-    print_text(
+    heading = (
         f"{args.checkpoint}: {size:,} of {study.total_edges:,} edges ({size / study.total_edges:.1%}), found on "
         f"{args.episodes:,} episodes of {kind} classes (seed {args.seed}). "
         f"In the counterfactual, {COUNTERFACTUALS[args.counterfactual]}."
         + (" The right label here is memory's." if args.counterfactual == "conflict" else "")
     )
-    show_circuit(study)
     if args.max_edges is None and study.faithfulness.select(circuit="circuit").values < args.keep:
-        print(f"On fresh episodes it falls short of {args.keep}: search again with more --episodes.")
-    if args.counterfactual == "swap-labels":
-        print_text(
-            "Swapping labels leaves every image in place, so the steps that decide where to look are the same in both "
-            "runs and need no edges. --counterfactual swap-images finds those."
-        )
-    print(f"Saved the diagram as {args.out}")
+        heading += f" On fresh episodes it falls short of {args.keep}: search again with more --episodes."
+    present(study, args, heading, {args.out: partial(study.figure, args.merge)})

@@ -1,7 +1,7 @@
 """Split the logit difference among heads, MLPs, neurons, positions, layers, tokens or pixels."""
 
-from mechicl.cli.checkpoint import CheckpointParser, opened, provenance
-from mechicl.cli.command import print_json
+from mechicl.cli.checkpoint import CheckpointParser, opened
+from mechicl.cli.runner import present
 
 _SPLITS = {
     "head": "the direct contribution of each head and MLP",
@@ -28,22 +28,12 @@ def main(argv: list[str]) -> None:
 
     from mechicl.model.sampling import sample_episodes
     from mechicl.studies.attribution.study import attribute
-    from mechicl.studies.attribution.views import plot_pixels, show_attribution
-    from mechicl.text import print_text
-    from probes import save_figure
 
     with opened(args) as model:
         batch = sample_episodes(model, "icl", args.episodes, seed=args.seed, label_ranks=args.label_ranks)
-        result = attribute(model, batch, args.by, args.ig_steps)
-        figure = plot_pixels(result, model.pixels(batch.tokens), batch.labels) if args.by == "pixel" else result.plot()
-        save_figure(figure, args.out)
-    if args.json:
-        flags = provenance(args, "by", "label_ranks", "ig_steps")
-        print_json(flags | {"figure": str(args.out), "result": result.to_dict()})
-        return
-    print_text(
+        attribution = attribute(model, batch, args.by, args.ig_steps)
+    heading = (
         f"{args.checkpoint}: {_SPLITS[args.by]}, for the logit difference (right label less wrong) on "
         f"{args.episodes:,} episodes of held-out classes, seed {args.seed}."
     )
-    show_attribution(result)
-    print(f"Saved the figure as {args.out}")
+    present(attribution, args, heading)

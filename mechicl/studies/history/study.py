@@ -1,7 +1,7 @@
 """How training put the failure there: each factor over a run's snapshots, and the episodes that move it."""
 
 import os
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -10,56 +10,21 @@ from mechicl.runs.checkpoint import Checkpoint
 from mechicl.runs.loading import load
 from mechicl.studies.failure.factors import copy, factors, margin, shortfall
 from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
+from mechicl.studies.failure.names import Sum
 from mechicl.studies.failure.rival_attribution import attribute_rival
-from mechicl.studies.history.exposure import Exposure, count_exposure
-from mechicl.studies.history.gradients import Gradients, gradients_by_role
-from mechicl.studies.shared.bands import BATCH, Band, Values, gathered
-from mechicl.studies.shared.intervals import Bootstrap, Estimate
-from mechicl.studies.shared.keys import Sum
+from mechicl.studies.history.exposure import count_exposure
+from mechicl.studies.history.gradients import gradients_by_role
+from mechicl.studies.history.result import Decline, History, Snapshot, rival_key
+from mechicl.studies.shared.bands import Band
+from mechicl.studies.shared.checks import checked_count, checked_seed
+from mechicl.studies.shared.intervals import Bootstrap
 from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.scoring import Values, in_batches
+from mechicl.task.episodes import Episodes
 from mechicl.task.evaluations import score
 from probes import exact
 
 _MOST_SNAPSHOTS = 16
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """For each band: both accuracies, the mean of each factor, and the best rival's logit by its source."""
-
-    step: int
-    bands: dict[str, dict[str, float]]
-
-
-@dataclass(frozen=True)
-class Decline:
-    """The margin that a band has lost since its ``best`` step, in parts that add up, as a shortfall's do."""
-
-    best: int
-    parts: dict[str, Estimate]
-
-
-@dataclass(frozen=True)
-class History:
-    """What `trace_training` returns.
-
-    Attributes:
-        snapshots: For each step, the accuracies and the mean factors of each band.
-        declines: For each band that is past its best, the margin lost since then, by factor.
-        pushes: For each band, how gradient descent would move each factor, by the label's role in the training episode.
-            In the role ``lesson`` it is the answer and is shown, and in ``recall`` it is the answer and is not shown.
-        lessons: What one more episode of each role has added to a rare label's copied logit, or None for a run with too
-            few labels or no steps of its own.
-
-    Examples:
-        >>> list(mechicl.trace_training("runs/tiny", episodes=8).pushes[0].moves["copy"])
-        ['lesson', 'recall', 'distractor', 'absent']
-    """
-
-    snapshots: list[Snapshot]
-    declines: dict[str, Decline]
-    pushes: list[Gradients]
-    lessons: Exposure | None
 
 
 @exact
@@ -92,9 +57,13 @@ def trace_training(
         >>> [snapshot.step for snapshot in mechicl.trace_training("runs/tiny", episodes=8).snapshots]
         [20, 40]
     """
+    episodes = checked_count("episodes", episodes)
+    seed = checked_seed(seed)
+    opened = partial(load, checkpoint, device=device, clamps=clamps)
+    reference = Reference(opened(step=step), seed)
     stored = Checkpoint.read(checkpoint, step)
-    reference = Reference(load(checkpoint, step=step, device=device, clamps=clamps), seed)
-    layout, last = reference.layout, int(stored.notes.get("step", stored.config.steps))
+    layout = reference.layout
+    last = int(stored.notes.get("step", stored.config.steps))
     # A rare label is seldom in a training batch, so gradients need a wide band.
     ranks = layout.trained_labels - max(2, layout.trained_labels // 4) + 1, layout.trained_labels
     bands = {band.name: band for band in (reference.bands[0], reference.band, Band.at(layout, ranks))}
@@ -103,11 +72,7 @@ def trace_training(
     seen: dict[int, dict[str, Values]] = {}
     with progress("Tracing the snapshots", len(earlier) + 1) as advance:
         for each in (*earlier, last):
-            then = (
-                reference
-                if each == last
-                else Reference(load(checkpoint, step=each, device=device, clamps=clamps), seed)
-            )
+            then = reference if each == last else Reference(opened(step=each), seed)
             seen[each] = {name: _observe(then, band, episodes) for name, band in bands.items()}
             advance(1)
     declines = {}
@@ -128,17 +93,13 @@ def trace_training(
     return History(snapshots, declines, moved, count_exposure(reference, stored))
 
 
-def rival_key(source: str) -> str:
-    """A snapshot's key for the part of the best rival's logit that comes from a `Source`."""
-    return f"rival, from {source}"
-
-
 def _observe(reference: Reference, band: Band, n: int) -> Values:
-    def of(run: LinearizedPass) -> Values:
-        found, scores = factors(run, head_shares(reference)), score(run.logits, run.episodes)
+    def of(episodes: Episodes) -> Values:
+        run = LinearizedPass(reference.model, episodes)
+        found = factors(run, head_shares(reference))
+        scores = score(run.logits, episodes)
         rival = {rival_key(source): logit for source, logit in attribute_rival(run).sources.items()}
         sums: Values = {Sum.COPY: copy(found), Sum.MARGIN: margin(found)}
-        return {"two_choice": scores.two_choice, "full": scores.full} | sums | found | rival
+        return {"two_choice": scores.two_choice.float(), "full": scores.full.float()} | sums | found | rival
 
-    parts = band.episodes(reference.model, n, reference.seed + 1).split(BATCH)
-    return gathered(of(LinearizedPass(reference.model, part)) for part in parts)
+    return in_batches(of, band.episodes(reference.model, n, reference.seed + 1))

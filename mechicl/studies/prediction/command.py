@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mechicl.cli.checkpoint import CheckpointParser, opened
-from mechicl.cli.command import print_json
+from mechicl.cli.runner import present
 from mechicl.system import check_writable
 
 
@@ -20,22 +20,13 @@ def main(argv: list[str]) -> None:
         parser.note_ignored(args, "out", "without --probes")
 
     from mechicl.studies.prediction.episode_probes import probe_episode
+    from mechicl.studies.prediction.result import Prediction
     from mechicl.studies.prediction.study import read_episode
-    from mechicl.studies.prediction.views import ranked, save_probes, show_answer, show_probes
 
     with opened(args, probing=args.probes) as model:
         episode = read_episode(model, args.episode)
-        results = probe_episode(model, episode) if args.probes else {}
-        save_probes(episode, results, args.out.expanduser())
-    if args.json:
-        labels = [{"label": name, "output": episode.ids[name], "probability": p} for name, p in ranked(episode)]
-        answer = {"prediction": episode.prediction, "top": episode.top, "labels": labels}
-        probed = {"answers": episode.answers[0].tolist(), "probes": {name: r.to_dict() for name, r in results.items()}}
-        print_json({"checkpoint": args.checkpoint, "step": args.step, "episode": str(args.episode)} | answer | probed)
-        return
-    show_answer(args.checkpoint, episode)
-    if results:
-        show_probes(episode, results)
-        print(f"Saved {len(results)} figures in {args.out}")
-    elif model.config.architecture == "transformer":
+        prediction = Prediction(episode, probe_episode(model, episode) if args.probes else {})
+    figures = {args.out.expanduser() / f"{name}.png": draw for name, draw in prediction.probe_figures().items()}
+    present(prediction, args, f"Of the context's labels, {args.checkpoint} picks {episode.prediction}.", figures)
+    if not (args.json or args.probes) and model.config.architecture == "transformer":
         print("Add --probes to see how it came to that.")

@@ -1,0 +1,58 @@
+"""Find out why a checkpoint answers with labels that are not in its context."""
+
+import argparse
+
+from mechicl.cli.checkpoint import CheckpointParser, figure_path, opened
+from mechicl.cli.runner import present
+from mechicl.config import check_range
+
+
+def main(argv: list[str]) -> None:
+    parser = CheckpointParser("explain", __doc__, episodes=512, figure=True)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--diagram", type=figure_path, metavar="FILE", help="also save the figure's diagram by itself")
+    help = "instead, forecast single labels from the weights and measure them (default: 64 labels)"
+    add("--forecast", type=int, nargs="?", const=64, metavar="LABELS", help=help)
+    add("--training", action="store_true", help="instead, trace the factors over the run, and find what moves them")
+    args = parser.parse_args(argv)
+    if args.forecast is not None:
+        check_range("--forecast", args.forecast, 8, 10_000)
+        _forecast(args)
+    elif args.training:
+        _training(args)
+    else:
+        _explain(args)
+
+
+def _explain(args: argparse.Namespace) -> None:
+    from mechicl.studies.failure.study import explain_failure
+
+    with opened(args) as model:
+        explanation = explain_failure(model, args.episodes, args.seed)
+    heading = (
+        f"{args.checkpoint}: {len(explanation.induction_heads)} induction heads (seed {args.seed}), and "
+        f"{args.episodes:,} other episodes of held-out classes a band (seed {args.seed + 1}). The 95% intervals "
+        "resample characters and label pairs."
+    )
+    figures = {args.out: explanation.figure}
+    if args.diagram:
+        figures[args.diagram] = explanation.diagram
+    present(explanation, args, heading, figures)
+
+
+def _forecast(args: argparse.Namespace) -> None:
+    from mechicl.studies.forecast.check import check_forecast
+
+    with opened(args) as model:
+        check = check_forecast(model, args.forecast, args.episodes, args.seed)
+    present(check, args, f"{args.checkpoint}: a forecast from its weights (seed {args.seed}), and its check.")
+
+
+def _training(args: argparse.Namespace) -> None:
+    from mechicl.studies.history.study import trace_training
+
+    with opened(args):
+        history = trace_training(
+            args.checkpoint, args.episodes, args.seed, step=args.step, device=args.device, clamps=not args.no_clamps
+        )
+    present(history, args, f"{args.checkpoint}: {args.episodes:,} episodes a band and snapshot (seed {args.seed + 1}).")
