@@ -3,6 +3,29 @@
 A probe takes a model in evaluation mode and tensors, measures at the last real token or ``at`` others, and
 returns a `Result`. It gives right values or raises `ProbeError`.
 The names in ``__all__`` are the public interface.
+
+Shared arguments:
+    model: A model with TransformerLens's names, in evaluation mode.
+    tokens: The prompts, ``[episode, position]``.
+    clean_tokens: The prompts, ``[episode, position]``.
+    corrupt_tokens: The counterfactual of each prompt, in the same shape.
+    answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric reads.
+    corrupt_answers: The counterfactuals' own answers, if they differ. Each run is then scored on its own, and a patched
+        run on those of the run patched into. That suits a patch which leaves the answer what it was, such as of a
+        pattern or a scale. Normalised, one that brings the other answer goes far below 0. ``kl`` reads no answers, and
+        refuses them.
+    metric: ``logit_diff``, ``margin``, ``log_prob``, ``kl``, ``two_choice``, ``accuracy`` or ``accuracy_any``; or a
+        function of ``(logits, answers)`` that gives a value for each episode.
+    at: Where to measure, as a mask ``[episode, position]`` or a list of positions. An episode's value is then its mean
+        over those positions, and answers are ``[episode, position, ...]``. By default, the last real token.
+    direction: ``denoise`` puts a clean activation into the corrupt run, and ``noise`` a corrupt one into the clean run.
+    normalize: Whether to scale the metric so that 0 is the run patched into, and 1 the run patched from.
+    method: ``fast`` runs from the weights, and ``plain`` through the hooks. ``auto`` takes the first for a model whose
+        structure it knows.
+    attention_mask: 1 for a real token and 0 for padding, on either side.
+    batch_size: Episodes to run at once. By default, as many as suit the device.
+    generator: The source of randomness, a ``torch.Generator``. By default, one of a fixed seed.
+    keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 """
 
 from probes.ablation import ablate, ablation_curve
@@ -29,8 +52,8 @@ from probes.core.loading import load_model
 from probes.core.modes import exact
 from probes.core.moments import NoGap
 from probes.core.prompts import Batch, Prompts
+from probes.core.recording import last_logits, record
 from probes.core.result import Result, save_figure
-from probes.core.running import last_logits, record
 from probes.direct_logit_attribution import attribute_logits, logit_parts
 from probes.directions import patch_subspace, steer
 from probes.integrated_gradients import attribute_inputs, attribute_tokens

@@ -9,12 +9,21 @@ import torch
 from jaxtyping import Bool, Float, Integer
 from torch import Generator, Tensor
 
-from probes.core.checks import Model, ProbeError, check_choice, check_count, checked_indices, holds
+from probes.core.averaging import Measured, average
+from probes.core.checks import (
+    MOST_CONTROLS,
+    Model,
+    ProbeError,
+    check_choice,
+    check_count,
+    checked_generator,
+    checked_indices,
+    holds,
+)
 from probes.core.metrics import Function, Metric
 from probes.core.model_facts import neurons_per_layer
 from probes.core.modes import probe
-from probes.core.moments import Mean, at_least_float32
-from probes.core.progress import progress
+from probes.core.moments import at_least_float32
 from probes.core.prompts import Batch, Mask, Positions, Prompts
 from probes.core.result import Axes, Result
 from probes.core.running import run, watch
@@ -43,25 +52,14 @@ def ablate(
     """Ablation: the metric with the outputs of some heads, MLPs or neurons all replaced at once.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         components: Names such as ``L3H5`` for a head, ``L3MLP`` for an MLP and ``L3N17`` for a neuron.
         mode: ``zero`` writes zeros, ``mean`` each position's mean over the references, and ``resample`` the activation
             of the same row of the references.
         reference_tokens: The prompts that replacements come from. By default ``mean`` uses ``tokens``, and ``resample``
             gives each episode the activations of the one before it.
         positions: A list of positions, in which -1 is the last real token, or a boolean mask. By default, all.
-        metric: ``logit_diff``, ``margin``, ``log_prob``, ``kl``, ``two_choice``, ``accuracy`` or ``accuracy_any``; or a
-            function of ``(logits, answers)`` that gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
         reference_mask: The references' padding. By default, references of the tokens' shape are padded as those are.
             For a mean, padded episodes are lined up at their last real tokens.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` without axes. Its baseline ``intact`` is the metric without the ablation.
@@ -104,28 +102,16 @@ def ablation_curve(
     over episodes, for the groups that were drawn.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         ranked: Components, named as for `ablate`, in the order in which to ablate them.
         sizes: How many of them to ablate. By default, every number from none to all.
-        random_groups: The number of random groups that the control is a mean of.
-        generator: The source of randomness. By default, one of seed 0.
+        random_groups: The number of random groups that the control is a mean of, up to 1,000.
         mode: ``zero`` writes zeros, ``mean`` each position's mean over the references, and ``resample`` the activation
             of the same row of the references.
         reference_tokens: The prompts that replacements come from. By default ``mean`` uses ``tokens``, and ``resample``
             gives each episode the activations of the one before it.
         positions: A list of positions, in which -1 is the last real token, or a boolean mask. By default, all.
-        metric: ``logit_diff``, ``margin``, ``log_prob``, ``kl``, ``two_choice``, ``accuracy`` or ``accuracy_any``; or a
-            function of ``(logits, answers)`` that gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
         reference_mask: The references' padding. By default, references of the tokens' shape are padded as those are.
             For a mean, padded episodes are lined up at their last real tokens.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` with the axes group (``ranked`` and ``random``) and size, and the baseline ``intact``.
@@ -138,12 +124,12 @@ def ablation_curve(
     prompts = Prompts(model, tokens, attention_mask)
     reference = _reference(prompts, mode, reference_tokens, reference_mask)
     ablation = _Ablation(prompts, reference, answers, mode, positions, metric, at, batch_size, keep_episodes)
-    check_count("random_groups", random_groups)
+    check_count("random_groups", random_groups, most=MOST_CONTROLS)
     order = parse_components(model, ranked)
     if len(set(order)) < len(order):
         raise ProbeError("A component is ranked twice: name each once.")
     counts = sorted(checked_indices("size", sizes, len(order) + 1))
-    generator = generator or Generator().manual_seed(0)
+    generator = checked_generator(generator)
     draws = [_random_like(model, order, generator) for _ in range(random_groups)]
     cells = [[group[:size] for group in groups] for groups in ([order], draws) for size in counts]
     return ablation.run(cells, {"group": ["ranked", "random"], "size": counts})
@@ -169,7 +155,7 @@ def _reference(prompts: Prompts, mode: str, tokens: Tensor | None, mask: Mask) -
     model = prompts.model
     if tokens is None:
         alike = prompts.batches(len(prompts)) if mode == "resample" else []
-        if (mode == "mean" and len(prompts) == 1) or any(len(batch.of(prompts.tokens)) == 1 for batch in alike):
+        if (mode == "mean" and len(prompts) == 1) or any(len(batch.tokens) == 1 for batch in alike):
             raise ProbeError(
                 f"{mode} ablation of one episode by itself changes nothing: give reference_tokens, or more episodes "
                 "of each length."
@@ -200,10 +186,14 @@ class _Ablation:
         batch_size: int | None,
         keep_episodes: bool,
     ) -> None:
-        self.model, self.prompts, self.reference, self.mode = prompts.model, prompts, reference, mode
+        self.model = prompts.model
+        self.prompts = prompts
+        self.reference = reference
+        self.mode = mode
         self.metric = Metric.checked(metric, self.model, answers, len(prompts), at=prompts.measured(at))
-        self.positions, self.batch_size = prompts.positions(positions), batch_size
-        self.order = prompts.order if keep_episodes else None
+        self.positions = prompts.positions(positions)
+        self.batch_size = batch_size
+        self.average = partial(average, prompts, batch_size=batch_size, keep_episodes=keep_episodes)
         if mode == "mean" and not holds((prompts.to_end <= reference.to_end.max()) | ~self.positions):
             raise ProbeError("All references are padding at a position to ablate: give one as long as each episode.")
 
@@ -212,21 +202,21 @@ class _Ablation:
         masks = [[self._masks(group) for group in groups] for groups in cells]
         names = {name for groups in masks for group in groups for name in group}
         means = self._means(names) if self.mode == "mean" else {}
-        ablated, intact, batches = Mean(self.order), Mean(), self.prompts.batches(self.batch_size)
-        with progress("Ablating", len(cells) * len(batches)) as advance:
-            for batch in batches:
-                stand_ins = {name: mean[-len(batch.columns) :] for name, mean in means.items()}
-                if self.mode == "resample":
-                    _, stand_ins = watch(self.model, batch.of(self.reference.twins), names)
-                metric, values = self.metric.of(batch), []
-                metric = metric.against(logits := run(self.model, batch.of(self.prompts.tokens), at=metric.at))
-                for groups in masks:
-                    runs = [metric(self._logits(batch, group, stand_ins) if group else logits) for group in groups]
-                    values.append(torch.stack(runs).mean(dim=0))
-                    advance(1)
-                ablated.add(torch.stack(values).view(*map(len, axes.values()), -1))
-                intact.add(metric(logits))
-        return self.metric.bounded(ablated.result(self.metric.quantity, axes, intact=intact.value))
+
+        def ablated(batch: Batch) -> Measured:
+            stand_ins = {name: mean[-len(batch.columns) :] for name, mean in means.items()}
+            if self.mode == "resample":
+                _, stand_ins = watch(self.model, batch.of(self.reference.twins), names)
+            metric = self.metric.of(batch)
+            logits = run(self.model, batch.tokens, at=metric.at)
+            metric = metric.against(logits)
+            values = []
+            for groups in masks:
+                runs = [metric(self._logits(batch, group, stand_ins) if group else logits) for group in groups]
+                values.append(torch.stack(runs).mean(dim=0))
+            return torch.stack(values).view(*map(len, axes.values()), -1), {"intact": metric(logits)}
+
+        return self.metric.bounded(self.average(ablated, self.metric.quantity, axes))
 
     def _logits(
         self, batch: Batch, masks: dict[str, Tensor], stand_ins: dict[str, Tensor]
@@ -236,7 +226,7 @@ class _Ablation:
             (name, partial(_replace, where.view(*where.shape, *[1] * units.ndim) & units, stand_ins.get(name, 0.0)))
             for name, units in masks.items()
         ]
-        return run(self.model, batch.of(self.prompts.tokens), edits, at=self.metric.of(batch).at)
+        return run(self.model, batch.tokens, edits, at=self.metric.of(batch).at)
 
     def _masks(self, group: list[Component]) -> dict[str, Bool[Tensor, "unit ..."]]:
         cfg, units = self.model.cfg, defaultdict(list)

@@ -1,6 +1,5 @@
 """Activation patching, also called causal tracing or an interchange intervention."""
 
-import math
 from collections.abc import Iterable
 from itertools import product
 
@@ -9,12 +8,11 @@ from torch import Tensor
 
 from probes.backends.choice import choose_backend
 from probes.core.checks import Model, ProbeError, check_choice, checked_indices
-from probes.core.contrast import Contrast
+from probes.core.contrast import Contrast, Sides, Sweep
 from probes.core.metrics import Function
 from probes.core.model_facts import has_mlps, key_value_heads, neurons_per_layer
 from probes.core.modes import probe
-from probes.core.progress import progress
-from probes.core.prompts import Mask, Positions
+from probes.core.prompts import Batch, Mask, Positions
 from probes.core.result import Axes, Result
 from probes.core.sites import SITES, Cell
 
@@ -42,31 +40,10 @@ def patch_activations(
     """Activation patching: the metric with one activation at a time taken from the other run.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        clean_tokens: The prompts, ``[episode, position]``.
-        corrupt_tokens: The counterfactual of each prompt, in the same shape.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         site: ``resid_pre``, ``resid_mid``, ``resid_post``, ``attn_out``, ``mlp_out``, ``z``, ``q``, ``k``, ``v``,
             ``pattern``, ``neuron``, ``ln1_scale``, ``ln2_scale`` or ``ln_final_scale``.
         by_position: Whether to patch one position at a time. By default, only at sites without heads or neurons.
         layers: The layers to probe. By default, all.
-        direction: ``denoise`` puts a clean activation into the corrupt run, and ``noise`` a corrupt one into the clean
-            run.
-        metric: ``logit_diff``, ``margin``, ``log_prob``, ``kl``, ``two_choice``, ``accuracy`` or ``accuracy_any``; or a
-            function of ``(logits, answers)`` that gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        normalize: Whether to scale the metric so that 0 is the run patched into, and 1 the run patched from.
-        method: ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is
-            right.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        corrupt_answers: The counterfactuals' own answers, if they differ. Each run is then scored on its own, and a
-            patched run on those of the run patched into. That suits a patch which leaves the answer what it was, such
-            as of a pattern or a scale. Normalised, one that brings the other answer goes far below 0. ``kl`` reads no
-            answers, and refuses them.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` with the axes layer, then position if ``by_position``, then head or neuron where the site has them.
@@ -83,21 +60,22 @@ def patch_activations(
     check_choice("site", site, list(SITES))
     if site in ("mlp_out", "neuron", "ln2_scale") and not has_mlps(model):
         raise ProbeError(f"This model is attention only, so it has no site {site!r}: use z or attn_out.")
-    axes, prompts = _axes(model, site, by_position, layers, task.prompts.width), task.prompts
-    backend = choose_backend(prompts, method, site)
-    gathered, batches = task.gatherer(normalize, keep_episodes), prompts.batches(batch_size)
-    grids = [axes | {"position": list(range(len(batch.columns)))} if "position" in axes else axes for batch in batches]
-    with progress(f"Patching {site}", sum(math.prod(map(len, grid.values())) for grid in grids)) as advance:
-        for batch, grid in zip(batches, grids, strict=True):
-            cells = [Cell(*cell) for cell in product(grid["layer"], grid.get("position", [None]), _units(grid))]
-            values, base, source = backend.patch_cells(task.sides(batch), site, cells, advance)
-            values = values.view(*map(len, grid.values()), -1)
-            gathered.add(batch.widen(values, 1, base) if "position" in axes else values, base, source)
-    return task.metric.bounded(gathered.result(task.metric.quantity, axes))
+    axes = _axes(model, site, by_position, layers, task.prompts.width)
+    backend = choose_backend(task.prompts, method, site)
+
+    def patched(batch: Batch, sides: Sides) -> Sweep:
+        grid = axes | {"position": list(range(len(batch.columns)))} if "position" in axes else axes
+        cells = [Cell(*cell) for cell in product(grid["layer"], grid.get("position", [None]), _units(grid))]
+        values, base, source = backend.patch_cells(sides, site, cells)
+        values = values.view(*map(len, grid.values()), -1)
+        return batch.widen(values, 1, base) if "position" in axes else values, base, source
+
+    return task.average(patched, axes, normalize, batch_size, keep_episodes)
 
 
 def _axes(model: Model, site: str, by_position: bool | None, layers: Iterable[int] | int | None, length: int) -> Axes:
-    axes, unit = {"layer": sorted(checked_indices("layer", layers, model.cfg.n_layers))}, SITES[site].unit
+    axes = {"layer": sorted(checked_indices("layer", layers, model.cfg.n_layers))}
+    unit = SITES[site].unit
     if SITES[site].is_final:
         if by_position or axes["layer"][-1] != model.cfg.n_layers - 1:
             raise ProbeError(f"{site} acts once, after the last layer at the last token: give no layer or position.")

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import torch
 from einops import einsum
-from jaxtyping import Bool, Integer
+from jaxtyping import Bool, Float, Integer
 from torch import Tensor
 
-from probes.core.checks import Model, ProbeError, holds
+from probes.core.averaging import average
+from probes.core.checks import Model, ProbeError, holds, require_finite
 from probes.core.model_facts import visible_keys
 from probes.core.modes import probe
-from probes.core.moments import Mean, at_least_float32
-from probes.core.progress import progress
-from probes.core.prompts import Mask, Prompts
-from probes.core.result import Result
+from probes.core.moments import at_least_float32
+from probes.core.prompts import Batch, Mask, Prompts
+from probes.core.result import Axes, Result
 from probes.core.running import watch
 from probes.core.sites import SITES
 
@@ -37,13 +37,8 @@ def attention_scores(
     that layer. If attention runs both ways, later positions are candidates too.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
         targets: A mask ``[query, key]``, or one for each episode.
         candidates: A mask that includes the targets. By default, every position that the query can see.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` with the axes measure, layer and head. The measure ``attention`` is the head's attention to the
@@ -58,7 +53,7 @@ def attention_scores(
     prompts = Prompts(model, tokens, attention_mask)
     visible = prompts.real[:, :, None] & prompts.real[:, None]
     longest = max(prompts.batches(batch_size), key=lambda batch: len(batch.columns))
-    if holds(~visible_keys(model, longest.of(prompts.tokens)).triu(1)):
+    if holds(~visible_keys(model, longest.tokens).triu(1)):
         visible = visible.tril()
     targets = _checked_mask(targets, visible)
     candidates = _checked_mask(visible if candidates is None else candidates, visible)
@@ -74,25 +69,29 @@ def attention_scores(
     weights = counted / counted.sum(dim=1, keepdim=True)
     names = [SITES["pattern"].hook_name(layer) for layer in range(model.cfg.n_layers)]
     windows: dict[int, Tensor] = {}
-    mean, batches = Mean(prompts.order if keep_episodes else None), prompts.batches(batch_size)
-    with progress("Reading attention", len(batches)) as advance:
-        for batch in batches:
-            cache, rows = watch(model, batch.of(prompts.tokens), names)[1], batch.rows
-            pattern = batch.widen(batch.widen(at_least_float32(torch.stack([cache[name] for name in names])), 3), 4)
-            if (length := len(batch.columns)) not in windows:
-                windows[length] = visible_keys(model, batch.of(prompts.tokens))
-            seen = batch.widen(batch.widen(windows[length].to(pattern), 1), 2)[:, None]
-            on_targets, on_candidates = targets[rows] * seen, candidates[rows] * seen
-            share = on_targets.sum(dim=-1, keepdim=True) / on_candidates.sum(dim=-1, keepdim=True).clamp(min=1)
-            evenly = on_candidates * share
-            masks = torch.stack([on_targets, evenly, (on_targets - evenly) / (1 - share).clamp(min=1e-6)])
-            masks = masks * weights[rows, :, None]
-            mean.add(
-                einsum(masks, pattern, "measure layer n query key, layer n head query key -> measure layer head n")
-            )
-            advance(1)
-    layers, heads = (list(range(count)) for count in (model.cfg.n_layers, model.cfg.n_heads))
-    result = mean.result("attention", {"measure": ["attention", "chance", "score"], "layer": layers, "head": heads})
+
+    def attend(batch: Batch) -> Float[Tensor, "measure layer head n"]:
+        _, cache = watch(model, batch.tokens, names)
+        pattern = at_least_float32(torch.stack([cache[name] for name in names]))
+        require_finite(model, pattern, "attention patterns")
+        pattern = batch.widen(batch.widen(pattern, 3), 4)
+        if (length := len(batch.columns)) not in windows:
+            windows[length] = visible_keys(model, batch.tokens)
+        seen = batch.widen(batch.widen(windows[length].to(pattern), 1), 2)[:, None]
+        on_targets = targets[batch.rows] * seen
+        on_candidates = candidates[batch.rows] * seen
+        share = on_targets.sum(dim=-1, keepdim=True) / on_candidates.sum(dim=-1, keepdim=True).clamp(min=1)
+        evenly = on_candidates * share
+        masks = torch.stack([on_targets, evenly, (on_targets - evenly) / (1 - share).clamp(min=1e-6)])
+        masks = masks * weights[batch.rows, :, None]
+        return einsum(masks, pattern, "measure layer n query key, layer n head query key -> measure layer head n")
+
+    axes: Axes = {
+        "measure": ["attention", "chance", "score"],
+        "layer": list(range(model.cfg.n_layers)),
+        "head": list(range(model.cfg.n_heads)),
+    }
+    result = average(prompts, attend, "attention", axes, batch_size=batch_size, keep_episodes=keep_episodes)
     low = torch.cat([result.low[:2].clamp(min=0), result.low[2:]])
     if (each := result.per_episode) is not None and len(each) < len(kept):
         each = each.new_full((len(kept), *each.shape[1:]), torch.nan).index_put((kept,), each)

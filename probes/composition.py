@@ -19,7 +19,6 @@ def composition_scores(model: Model, into: str) -> Result:
     left out.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
         into: The reader's input: ``q``, ``k`` or ``v``.
 
     Returns:

@@ -5,15 +5,15 @@ from einops import einsum
 from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.core.checks import Model, ProbeError, check_choice, check_precision, checked_answers, holds
-from probes.core.model_facts import has_mlps, neurons_per_layer, norm_of, refusal, weight_and_bias
+from probes.core.averaging import Measured, average
+from probes.core.checks import Model, ProbeError, check_choice, check_precision, checked_answers, holds, largest
+from probes.core.layers import weight_and_bias
+from probes.core.model_facts import has_mlps, neurons_per_layer, norm_of, refusal
 from probes.core.modes import probe
-from probes.core.moments import Mean
-from probes.core.progress import progress
 from probes.core.prompts import Batch, Mask, Prompts
 from probes.core.result import Result
 from probes.core.running import watch
-from probes.core.sites import SITES
+from probes.core.sites import SITES, layer_parts
 from probes.core.weights import Norm
 
 _SITES = {"head": ("z", "mlp_out"), "neuron": ("z", "neuron"), "position": ("pattern", "v", "mlp_out")}
@@ -38,15 +38,10 @@ def attribute_logits(
     The final norm's scale is held at that of the real run, so the parts add up.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
         answers: ``[episode, 2]`` for a logit difference. With ``[episode]``, it is one logit less the mean of all
             logits, since the softmax cannot see that mean.
         by: ``head`` keeps each MLP whole, and ``neuron`` splits it. ``position`` splits each head by the position that
             it reads, and puts the other components at the last.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` with the axis component, and position if asked for. The components are the embedding, the heads, the
@@ -60,15 +55,15 @@ def attribute_logits(
     """
     prompts = Prompts(model, tokens, attention_mask)
     answers = checked_answers(model, answers, len(prompts), pair=False)
-    mean, total, batches = Mean(prompts.order if keep_episodes else None), Mean(), prompts.batches(batch_size)
-    with progress("Attributing", len(batches)) as advance:
-        for batch in batches:
-            names, values, real = _parts(prompts, batch, answers[batch.rows], by)
-            mean.add(values)
-            total.add(real)
-            advance(1)
-    axes = {"component": names} | ({"position": list(range(tokens.shape[1]))} if by == "position" else {})
-    return mean.result("logit difference" if answers.shape[1] == 2 else "centred logit", axes, total=total.value)
+    check_choice("split", by, _SITES)
+    axes = {"component": _names(model, by)} | ({"position": list(range(prompts.width))} if by == "position" else {})
+
+    def attribute(batch: Batch) -> Measured:
+        parts, total = _parts(model, batch, answers[batch.rows], by)
+        return parts, {"total": total}
+
+    quantity = "logit difference" if answers.shape[1] == 2 else "centred logit"
+    return average(prompts, attribute, quantity, axes, batch_size=batch_size, keep_episodes=keep_episodes)
 
 
 def logit_parts(
@@ -83,13 +78,10 @@ def logit_parts(
     """`attribute_logits` for each episode of one batch, as plain tensors.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
         answers: ``[episode, 2]`` for a logit difference. With ``[episode]``, it is one logit less the mean of all
             logits, since the softmax cannot see that mean.
         by: ``head`` keeps each MLP whole, and ``neuron`` splits it. ``position`` splits each head by the position that
             it reads, and puts the other components at the last.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
         mean_of: The outputs from whose mean a single logit is measured. By default, all.
 
     Returns:
@@ -105,21 +97,32 @@ def logit_parts(
     answers = checked_answers(model, answers, len(prompts), pair=False)
     if not isinstance(mean_of, slice) or not range(model.W_U.shape[1])[mean_of]:
         raise ProbeError(f"mean_of={mean_of!r} picks no outputs: give a slice of them, such as slice(0, 100).")
-    found = [_parts(prompts, batch, answers[batch.rows], by, mean_of) for batch in prompts.batches(len(prompts))]
-    names, parts, real = zip(*found, strict=True)
+    check_choice("split", by, _SITES)
+    names = _names(model, by)
+    found = [_parts(model, batch, answers[batch.rows], by, mean_of) for batch in prompts.batches(len(prompts))]
+    parts, real = zip(*found, strict=True)
     order = prompts.order.argsort()
-    return names[0], torch.cat(parts, dim=-1)[..., order], torch.cat(real, dim=-1)[..., order]
+    return names, torch.cat(parts, dim=-1)[..., order], torch.cat(real, dim=-1)[..., order]
+
+
+def _names(model: Model, by: str) -> list[str]:
+    parts = layer_parts(model)
+    biases = ["attention biases", "final norm bias", "output bias"]
+    if by == "neuron":
+        neurons = [f"N{neuron}" for neuron in range(neurons_per_layer(model))]
+        parts = parts[:-1] + neurons
+        biases.insert(1, "MLP biases")
+    return ["embedding", *(f"L{layer}{part}" for layer in range(model.cfg.n_layers) for part in parts), *biases]
 
 
 def _parts(
-    prompts: Prompts, batch: Batch, answers: Integer[Tensor, "n answer"], by: str, mean_of: slice = _ALL
-) -> _Parts:
-    if by == "neuron":
-        neurons_per_layer(prompts.model)
-    model, tokens = prompts.model, batch.of(prompts.tokens)
-    check_choice("split", by, _SITES)
+    model: Model, batch: Batch, answers: Integer[Tensor, "n answer"], by: str, mean_of: slice = _ALL
+) -> tuple[Float[Tensor, "component *position n"], Float[Tensor, " n"]]:
+    """In the order of `_names`, with the totals."""
     check_precision(model)
-    layers, norm = range(model.cfg.n_layers), Norm.of(model)
+    tokens = batch.tokens
+    layers = range(model.cfg.n_layers)
+    norm = Norm.of(model)
     sites = [site for site in _SITES[by] if has_mlps(model) or SITES[site].unit == "head"]
     ends = SITES["resid_pre"].hook_name(0), SITES["resid_post"].hook_name(layers[-1])
     logits, cache = watch(model, tokens, [*ends, *(SITES[site].hook_name(layer) for site in sites for layer in layers)])
@@ -134,39 +137,41 @@ def _parts(
         raise refusal(model, _NEED)
     columns, from_norm = norm_of(model, model, "ln_final").fold(signed(W_U.T[answers], W_U[:, mean_of].mean(dim=1)).T)
     direction = columns.T / norm.scale(last)
-    names: list[str] = []
     values: list[Tensor] = []
 
-    def add(labels: list[str], parts: Tensor) -> None:
+    def add(parts: Tensor) -> None:
         if by == "position" and parts.ndim == 2:
             parts = torch.nn.functional.pad(parts[:, None], (0, 0, tokens.shape[1] - 1, 0))
-        names.extend(labels)
         values.append(parts)
 
-    add(["embedding"], torch.linalg.vecdot(first, direction)[None])
+    add(torch.linalg.vecdot(first, direction)[None])
     attention_bias = mlp_bias = torch.zeros_like(first[0])
     for layer, block in enumerate(model.blocks):
         at = {site: cache[SITES[site].hook_name(layer)] for site in sites}
         W_O, b_O = weight_and_bias(block.attn, "O")
-        reads, attention_bias = einsum(W_O, direction, "head d model, n model -> n head d"), attention_bias + b_O
+        if at["v" if by == "position" else "z"].shape[3:] != W_O.shape[1:2]:
+            raise refusal(model, _NEED)
+        reads = einsum(W_O, direction, "head d model, n model -> n head d")
+        attention_bias = attention_bias + b_O
         if by == "position":
             v = at["v"].repeat_interleave(len(W_O) // at["v"].shape[2], dim=2)
             heads = einsum(at["pattern"][:, :, -1], v, reads, "n head key, n key head d, n head d -> head key n")
         else:
             heads = einsum(at["z"][:, -1], reads, "n head d, n head d -> head n")
-        add([f"L{layer}H{head}" for head in range(len(heads))], heads)
+        add(heads)
         if "neuron" in at:
             W_out, b_out = weight_and_bias(block.mlp, "out")
-            add([f"L{layer}N{neuron}" for neuron in range(len(W_out))], at["neuron"][:, -1].T * (W_out @ direction.T))
+            add(at["neuron"][:, -1].T * (W_out @ direction.T))
             mlp_bias = mlp_bias + b_out
         elif "mlp_out" in at:
-            add([f"L{layer}MLP"], torch.linalg.vecdot(at["mlp_out"][:, -1], direction)[None])
-    add(["attention biases"], (direction @ attention_bias)[None])
+            add(torch.linalg.vecdot(at["mlp_out"][:, -1], direction)[None])
+    add((direction @ attention_bias)[None])
     if "neuron" in sites:
-        add(["MLP biases"], (direction @ mlp_bias)[None])
-    add(["final norm bias"], from_norm[None])
-    add(["output bias"], signed(b_U[answers], b_U[mean_of].mean())[None])
-    parts, real = torch.cat(values), signed(logits.gather(1, answers), logits[:, mean_of].mean(dim=1))
-    if not holds((parts.flatten(0, -2).sum(dim=0) - real).abs() <= 1e-4 * logits.abs().amax().clamp(min=1)):
+        add((direction @ mlp_bias)[None])
+    add(from_norm[None])
+    add(signed(b_U[answers], b_U[mean_of].mean())[None])
+    parts = torch.cat(values)
+    real = signed(logits.gather(1, answers), logits[:, mean_of].mean(dim=1))
+    if not holds((parts.flatten(0, -2).sum(dim=0) - real).abs() <= 1e-4 * largest(logits).clamp(min=1)):
         raise refusal(model, _NEED)
-    return names, batch.widen(parts, 1) if by == "position" else parts, real
+    return batch.widen(parts, 1) if by == "position" else parts, real

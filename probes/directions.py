@@ -1,7 +1,6 @@
 """Interventions along directions: steering (Turner et al., 2023) and subspace patching (Geiger et al., 2024)."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from numbers import Real
@@ -14,13 +13,13 @@ from torch import Generator, Tensor
 
 from probes.backends.choice import choose_backend
 from probes.backends.hooks.shifting import activation_shape
-from probes.core.checks import Model, ProbeError, check_count, describe, holds
-from probes.core.contrast import Contrast, Shifts, Sides
+from probes.core.averaging import Measured, average
+from probes.core.checks import MOST_CONTROLS, Model, ProbeError, check_count, checked_generator, describe, holds
+from probes.core.contrast import Contrast, Shifts, Sides, Sweep
 from probes.core.metrics import Function, Metric
 from probes.core.modes import probe
-from probes.core.moments import Mean, at_least_float32
-from probes.core.progress import progress
-from probes.core.prompts import Mask, Positions, Prompts
+from probes.core.moments import at_least_float32
+from probes.core.prompts import Batch, Mask, Positions, Prompts
 from probes.core.result import Result
 
 Change = Float[Tensor, "n position width"]
@@ -34,7 +33,7 @@ def steer(
     hook: str,
     direction: Tensor | Mapping[Any, Tensor],
     strengths: Iterable[float | int] | float | int | Tensor = (0, 1, 2),
-    positions: Positions = -1,
+    positions: Positions | str = "measured",
     *,
     random_controls: int = 0,
     generator: Generator | None = None,
@@ -48,26 +47,14 @@ def steer(
     """Steering: the metric with ``strength * direction`` added to one activation. The direction is not normalised.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         hook: A hook's name, such as ``blocks.3.hook_resid_pre``, with an activation for each position.
         direction: A tensor in the shape of one position's activation, such as ``[d_model]``. Several, which are tried
             one at a time, come as ``[direction, d_model]`` or in a dictionary by name.
         strengths: The multiples to add.
-        positions: A list of positions, in which -1 is the last real token; a boolean mask; or ``None`` for all.
-        random_controls: The number of random directions of the same norm that each direction's control is a mean of.
-        generator: The source of randomness. By default, one of a fixed seed.
-        metric: ``logit_diff``, ``margin``, ``log_prob``, ``kl``, ``two_choice``, ``accuracy`` or ``accuracy_any``; or a
-            function of ``(logits, answers)`` that gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        method: ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is
-            right.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
+        positions: A list of positions, in which -1 is the last real token; a mask; or ``None`` for all. By default,
+            those that are measured: the last real token, or ``at``.
+        random_controls: The number of random directions of the same norm that each direction's control is a mean of,
+            up to 1,000.
 
     Returns:
         A `Result` with the axes direction and strength, and the baseline ``intact``. Directions are numbered from 0 or
@@ -83,7 +70,8 @@ def steer(
     prompts = Prompts(model, tokens, attention_mask)
     measure = Metric.checked(metric, model, answers, len(prompts), at=prompts.measured(at))
     where = _checked_positions(prompts, positions, measure)
-    shape, sizes = activation_shape(model, hook, prompts.specimen()), _checked_strengths(strengths)
+    shape = activation_shape(model, hook, prompts.specimen())
+    sizes = _checked_strengths(strengths)
     if (
         isinstance(direction, Tensor)
         and not _fits(direction, shape)
@@ -102,17 +90,17 @@ def steer(
     def changes(at: Bool[Tensor, "n position"], _: Change) -> Iterator[Change]:
         return (at[..., None] * (size * vector) for vector in vectors for size in sizes)
 
-    backend, batches = choose_backend(prompts, method, hook=hook), prompts.batches(batch_size)
-    steered, intact, count = Mean(prompts.order if keep_episodes else None), Mean(), len(vectors) * len(sizes)
-    with progress(f"Steering {hook}", count * len(batches)) as advance:
-        for batch in batches:
-            part, bound = batch.of(prompts.tokens), measure.of(batch)
-            shifts = Shifts(count, partial(changes, batch.of(where)))
-            values, base, _ = backend.shift(Sides(part, part, bound, bound, False), hook, shifts, advance)
-            steered.add(_controls_averaged(values.view(len(vectors), len(sizes), -1), len(given)))
-            intact.add(base)
+    backend = choose_backend(prompts, method, hook=hook)
+
+    def steered(batch: Batch) -> Measured:
+        bound = measure.of(batch)
+        shifts = Shifts(len(vectors) * len(sizes), partial(changes, batch.of(where)))
+        values, base, _ = backend.shift(Sides(batch.tokens, batch.tokens, bound, bound, False), hook, shifts)
+        return _controls_averaged(values.view(len(vectors), len(sizes), -1), len(given)), {"intact": base}
+
     axes = {"direction": _labels(given, random_controls), "strength": sizes}
-    return measure.bounded(steered.result(measure.quantity, axes, intact=intact.value))
+    result = average(prompts, steered, measure.quantity, axes, batch_size=batch_size, keep_episodes=keep_episodes)
+    return measure.bounded(result)
 
 
 @probe
@@ -123,7 +111,7 @@ def patch_subspace(
     answers: Integer[Tensor, "episode ..."],
     hook: str,
     basis: Tensor | Mapping[Any, Tensor],
-    positions: Positions = -1,
+    positions: Positions | str = "measured",
     *,
     random_controls: int = 0,
     generator: Generator | None = None,
@@ -142,30 +130,14 @@ def patch_subspace(
     TransformerLens's ``fit_das`` learns such a subspace, by distributed alignment search.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        clean_tokens: The prompts, ``[episode, position]``.
-        corrupt_tokens: The counterfactual of each prompt, in the same shape.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         hook: A hook's name, such as ``blocks.3.hook_resid_pre``, with an activation for each position.
         basis: ``[d_model, rank]``, whose columns span the subspace. They need not be orthonormal. One vector will do,
             and a dictionary holds several subspaces by name. Where a hook has heads, they lie end to end.
-        positions: A list of positions, in which -1 is the last real token; a boolean mask; or ``None`` for all.
-        random_controls: The number of random subspaces of the same rank that each subspace's control is a mean of. A
-            control's patch is scaled to move each activation just as far.
-        generator: The source of randomness. By default, one of a fixed seed.
+        positions: A list of positions, in which -1 is the last real token; a mask; or ``None`` for all. By default,
+            those that are measured: the last real token, or ``at``.
+        random_controls: The number of random subspaces of the same rank that each subspace's control is a mean of, up
+            to 1,000. A control's patch is scaled to move each activation just as far.
         direction: ``denoise`` puts the clean run's part into the corrupt run, and ``noise`` does the reverse.
-        metric: ``logit_diff``, ``margin``, ``log_prob``, ``kl``, ``two_choice``, ``accuracy`` or ``accuracy_any``; or a
-            function of ``(logits, answers)`` that gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        normalize: Whether to scale the metric so that 0 is the run patched into, and 1 the run patched from.
-        method: ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is
-            right.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        corrupt_answers: The counterfactuals' own answers, as for `patch_activations`.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` with the axis subspace, labelled as the directions of `steer` are. Its baselines are ``clean`` and
@@ -199,25 +171,22 @@ def patch_subspace(
             length = (difference @ own.to(difference)).norm(dim=-1, keepdim=True)
             yield from (F.normalize(_within(control, difference), dim=-1) * length for control in row)
 
-    backend, batches = choose_backend(prompts, method, hook=hook), prompts.batches(batch_size)
-    gathered, count = task.gatherer(normalize, keep_episodes), len(bases) * (1 + random_controls)
-    with progress(f"Patching a subspace of {hook}", count * len(batches)) as advance:
-        for batch in batches:
-            shifts = Shifts(count, partial(changes, batch.of(where)))
-            values, base, source = backend.shift(task.sides(batch), hook, shifts, advance)
-            gathered.add(_controls_averaged(values, len(given)), base, source)
-    return task.metric.bounded(gathered.result(task.metric.quantity, {"subspace": _labels(given, random_controls)}))
+    backend = choose_backend(prompts, method, hook=hook)
+
+    def patched(batch: Batch, sides: Sides) -> Sweep:
+        shifts = Shifts(len(bases) * (1 + random_controls), partial(changes, batch.of(where)))
+        values, base, source = backend.shift(sides, hook, shifts)
+        return _controls_averaged(values, len(given)), base, source
+
+    return task.average(patched, {"subspace": _labels(given, random_controls)}, normalize, batch_size, keep_episodes)
 
 
-def _checked_positions(prompts: Prompts, positions: Positions, metric: Metric) -> Bool[Tensor, "episode position"]:
-    where = prompts.positions(positions)
-    if metric.at is not None and holds(~(metric.at & (where.cumsum(dim=1) > 0))):
-        warnings.warn(
-            "Every position that is changed comes after all that at= measures, so a causal model shows no effect. "
-            "positions is the last token by default: give positions=None to change all.",
-            stacklevel=5,
-        )
-    return where
+def _checked_positions(
+    prompts: Prompts, positions: Positions | str, metric: Metric
+) -> Bool[Tensor, "episode position"]:
+    if isinstance(positions, str) and positions == "measured":
+        return prompts.positions(-1) if metric.at is None else metric.at
+    return prompts.positions(positions)
 
 
 def _within(basis: Float[Tensor, "width rank"], x: Change) -> Change:
@@ -272,9 +241,9 @@ def _orthonormal(basis: Tensor, hook: str, width: int) -> Float[Tensor, "width r
 def _draws(
     given: int, each: int, shape: tuple[int, ...], generator: Generator | None
 ) -> Float[Tensor, "given each ..."]:
-    check_count("random_controls", each, 0)
+    check_count("random_controls", each, 0, MOST_CONTROLS)
     # Not seed 0, whose first draw is likely to be the user's own direction.
-    generator = generator or Generator().manual_seed(86_028_121)
+    generator = checked_generator(generator, seed=86_028_121)
     return torch.randn(given, each, *shape, generator=generator, device=generator.device).cpu()
 
 

@@ -10,21 +10,13 @@ from jaxtyping import Float, Integer
 from torch import Tensor
 
 from probes.core.averaging import average
-from probes.core.checks import (
-    Model,
-    ProbeError,
-    check_count,
-    check_differentiable,
-    check_model,
-    describe,
-    holds,
-    is_integer,
-)
+from probes.core.checks import Model, ProbeError, check_count, check_differentiable, describe, holds, is_integer
 from probes.core.metrics import Function, Metric
 from probes.core.modes import probe
 from probes.core.prompts import Batch, Mask, Positions, Prompts
 from probes.core.result import Result
 from probes.core.running import run, watch
+from probes.core.tokens import check_model
 
 MOST_STEPS = 10_000
 _TOLERANCE = 0.05

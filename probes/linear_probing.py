@@ -8,12 +8,21 @@ import torch
 from jaxtyping import Bool, Float, Int, Integer
 from torch import Generator, Tensor
 
-from probes.core.checks import Model, ProbeError, check_choice, checked_indices, describe, is_integer
+from probes.core.checks import (
+    Model,
+    ProbeError,
+    check_choice,
+    checked_generator,
+    checked_indices,
+    describe,
+    is_integer,
+    require_finite,
+)
 from probes.core.intervals import wilson_interval
 from probes.core.model_facts import neurons_per_layer
 from probes.core.modes import probe
 from probes.core.progress import progress
-from probes.core.prompts import Mask, Prompts
+from probes.core.prompts import Mask, Prompts, as_mask
 from probes.core.result import Axes, Result
 from probes.core.running import watch
 from probes.core.sites import SITES
@@ -45,8 +54,6 @@ def linear_readouts(
     targets.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
         targets: A class for each episode, or for each token. Negative ones are left out, as padding is.
         site: ``resid_pre``, ``resid_mid``, ``resid_post``, ``attn_out``, ``mlp_out``, ``z`` or ``neuron``.
         layers: The layers to probe. By default, all.
@@ -54,10 +61,6 @@ def linear_readouts(
         scored: A mask of the episodes to score on. By default, a random half.
         classifier: An instance of one of scikit-learn's classifiers. By default, logistic regression on standardised
             activations.
-        generator: The source of randomness. By default, one of seed 0.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` of accuracies with Wilson's intervals, with the axes targets (``true`` and ``shuffled``), layer and
@@ -73,7 +76,8 @@ def linear_readouts(
     if site == "neuron":
         neurons_per_layer(model)
     _check_classifier(classifier)
-    prompts, generator = Prompts(model, tokens, attention_mask), generator or Generator().manual_seed(0)
+    prompts = Prompts(model, tokens, attention_mask)
+    generator = checked_generator(generator)
     if not is_integer(targets) or targets.shape not in (tokens.shape[:1], tokens.shape):
         raise ProbeError(
             f"Targets must be integers of shape [{len(tokens)}] or {list(tokens.shape)}, not {describe(targets)}."
@@ -91,6 +95,7 @@ def linear_readouts(
     present, columns = torch.stack([prompts.positions(at).cpu() for at in axes["position"]], dim=1).max(dim=2)
     wanted = targets.cpu().long().reshape(len(tokens), -1).expand(tokens.shape).gather(1, columns).where(present, -1)
     features = _features(prompts, [SITES[site].hook_name(layer) for layer in axes["layer"]], columns, batch_size)
+    require_finite(model, features, "activations")
     hits = torch.full((len(tokens), *map(len, axes.values())), torch.nan)
     with progress("Fitting read-outs", len(features) * columns.shape[1]) as advance:
         for at, classes in enumerate(wanted.T):
@@ -128,7 +133,11 @@ def _check_classifier(classifier: Any) -> None:
 def _listed(positions: Any, width: int) -> list[int]:
     listed = positions.tolist() if isinstance(positions, Tensor) else range(width) if positions is None else positions
     listed = list(listed) if isinstance(listed, Iterable) else [listed]
-    if not listed or any(isinstance(at, bool) or not isinstance(at, Integral) for at in listed):
+    if (
+        not listed
+        or as_mask(listed, width) is not None
+        or any(isinstance(at, bool) or not isinstance(at, Integral) for at in listed)
+    ):
         raise ProbeError("A read-out is fitted at each of its positions: give their numbers, as in positions=[0, -1].")
     return list(dict.fromkeys(map(int, listed)))
 
@@ -138,7 +147,7 @@ def _features(
 ) -> Float[Tensor, "layer episode chosen feature"]:
     found = []
     for batch in prompts.batches(batch_size):
-        cache = watch(prompts.model, batch.of(prompts.tokens), names)[1]
+        cache = watch(prompts.model, batch.tokens, names)[1]
         wide = batch.widen(torch.stack([cache[name].flatten(2) for name in names]), 2).float().cpu()
         rows = batch.rows if isinstance(batch.rows, slice) else batch.rows.cpu()
         found.append(wide.take_along_dim(columns[rows][None, :, :, None], dim=2))

@@ -4,8 +4,9 @@ import torch
 from jaxtyping import Integer
 from torch import Tensor
 
-from probes.core.checks import Model, ProbeError, check_choice, holds
-from probes.core.model_facts import norm_of, refusal, weight_and_bias
+from probes.core.checks import Model, ProbeError, check_choice, holds, is_integer, require_finite
+from probes.core.layers import embeddings, weight_and_bias
+from probes.core.model_facts import norm_of, refusal
 from probes.core.modes import exact
 from probes.core.result import Result
 from probes.core.weights import all_heads
@@ -22,7 +23,6 @@ def copying_scores(
     are folded in, also after attention.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
         tokens: The token ids to score on. By default, the whole vocabulary.
         relative_to: ``model`` divides by the largest sum of sizes of any head, so only a strong head comes near 1.
             ``head`` divides by the head's own, as Elhage et al. (2021) do, which is near 1 for a faint copy too.
@@ -37,7 +37,8 @@ def copying_scores(
     check_choice("relative_to", relative_to, ("model", "head"))
     _, _, W_V, W_O = all_heads(model)
     W_U = weight_and_bias(model, "U")[0]
-    W_E, outputs = model.W_E, W_U.shape[1]
+    W_E = embeddings(model)
+    outputs = W_U.shape[1]
     if {W_E.shape[1], len(W_U)} != {W_O.shape[-1]} or hasattr(model, "mlm_head"):
         raise refusal(model, "This probe needs embeddings and output weights that meet the stream directly")
     if relative_to == "model":
@@ -46,12 +47,13 @@ def copying_scores(
         raise ProbeError("This model's inputs and outputs differ in number: give the tokens that are both.")
     if tokens is not None:
         shared = min(outputs, len(W_E))
-        flat = tokens.ndim == 1 and len(tokens) and not tokens.is_floating_point()
+        flat = is_integer(tokens) and tokens.ndim == 1 and len(tokens)
         if not (flat and holds(((tokens := tokens.long()) >= 0) & (tokens < shared))):
             raise ProbeError(f"The tokens must be a flat tensor of integers from 0 to {shared - 1}.")
         W_E, W_U = W_E[tokens], W_U[:, tokens]
     W_E, W_U = norm_of(model, model, "embed_ln").after(W_E), norm_of(model, model, "ln_final").fold(W_U)[0]
     circuits = W_O @ (W_U @ W_E) @ W_V
+    require_finite(model, circuits, "OV circuits")
     # Apple's GPUs have no eigvals.
     eigenvalues = torch.linalg.eigvals(circuits.cpu() if circuits.is_mps else circuits)
     sizes = eigenvalues.abs().sum(dim=1)

@@ -10,11 +10,11 @@ from torch import Tensor
 from probes.backends.choice import choose_backend
 from probes.backends.paired_runs import Receivers
 from probes.core.checks import Model, ProbeError, check_choice
-from probes.core.contrast import Contrast
+from probes.core.contrast import Contrast, Sides, Sweep
 from probes.core.metrics import Function
 from probes.core.modes import probe
 from probes.core.progress import progress
-from probes.core.prompts import Mask, Positions
+from probes.core.prompts import Batch, Mask, Positions
 from probes.core.readers import readers
 from probes.core.result import Result
 from probes.core.sites import layer_parts, parse_components
@@ -47,29 +47,11 @@ def patch_paths(
     Everything after the receivers is computed again.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        clean_tokens: The prompts, ``[episode, position]``.
-        corrupt_tokens: The counterfactual of each prompt, in the same shape.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         receivers: ``logits``, or MLPs such as ``L1MLP`` and heads such as ``L1H3``.
         into: The input of the receiving heads: ``q``, ``k`` or ``v``.
         sender_positions: Where the sender is patched, and so where the receivers read it. It is a list, in which -1 is
             the last real token, or a boolean mask, which may differ between episodes. By default, all.
         receiver_positions: Where the receivers' outputs change, given in the same way.
-        direction: ``denoise`` puts a clean activation into the corrupt run, and ``noise`` a corrupt one into the clean
-            run.
-        metric: ``logit_diff``, ``margin``, ``log_prob``, ``kl``, ``two_choice``, ``accuracy`` or ``accuracy_any``; or a
-            function of ``(logits, answers)`` that gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        normalize: Whether to scale the metric so that 0 is the run patched into, and 1 the run patched from.
-        method: ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is
-            right.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        corrupt_answers: The counterfactuals' own answers, if they differ. See `patch_activations`.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` with the axes layer and component, which are the sender's. Its baselines are ``clean`` and
@@ -83,28 +65,31 @@ def patch_paths(
     task = Contrast(
         model, clean_tokens, corrupt_tokens, attention_mask, metric, answers, corrupt_answers, direction, at=at
     )
-    targets, prompts, parts = _receivers(model, receivers, into), task.prompts, layer_parts(model)
+    prompts = task.prompts
+    targets = _receivers(model, receivers, into)
+    parts = layer_parts(model)
     if receivers == "logits" and receiver_positions is not None:
         raise ProbeError("The logits are read at the last token, or where at= says: leave receiver_positions out.")
     sending = prompts.positions(sender_positions, "sender_positions")
     answering = None if receiver_positions is None else prompts.positions(receiver_positions, "receiver_positions")
     senders = max(reader.sources for reader in targets) - 1
     layers = list(range(-(-senders // len(parts))))
-    connect, batches = choose_backend(prompts, method).paired_runs, prompts.batches(batch_size)
-    gathered = task.gatherer(normalize, keep_episodes)
-    with progress("Patching paths", senders * len(batches)) as advance:
-        for batch in batches:
-            runs = connect(task.sides(batch))
-            sent = batch.of(sending).T[-runs.positions :, :, None, None]
-            answered = None if answering is None else batch.of(answering).T
-            values = runs.base_value.new_full((len(layers) * len(parts), len(runs.base_value)), torch.nan)
+    backend = choose_backend(prompts, method)
+
+    def patched(batch: Batch, sides: Sides) -> Sweep:
+        runs = backend.paired_runs(sides)
+        sent = batch.of(sending).T[-runs.positions :, :, None, None]
+        answered = None if answering is None else batch.of(answering).T
+        values = runs.base_value.new_full((len(layers) * len(parts), len(runs.base_value)), torch.nan)
+        with progress("This batch", senders) as advance:
             for sender in runs.readers[:-1]:
                 if later := {reader: at for reader, at in targets.items() if reader.sources > sender.outputs.start}:
                     for source, change in zip(sender.outputs, (runs.change(sender) * sent).unbind(2), strict=True):
                         values[source - 1] = runs.measure(runs.patch_path(change, later, answered))
                         advance(1)
-            gathered.add(values.unflatten(0, (len(layers), -1)), runs.base_value, runs.source_value)
-    return task.metric.bounded(gathered.result(task.metric.quantity, {"layer": layers, "component": parts}))
+        return values.unflatten(0, (len(layers), -1)), runs.base_value, runs.source_value
+
+    return task.average(patched, {"layer": layers, "component": parts}, normalize, batch_size, keep_episodes)
 
 
 def _receivers(model: Model, receivers: str | Iterable[str], into: str | None) -> Receivers:

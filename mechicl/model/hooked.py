@@ -1,6 +1,5 @@
 """The model that users hold: the encoder and the Transformer, with the members that TransformerLens's tools call."""
 
-import warnings
 from operator import attrgetter
 from typing import Any, final
 
@@ -16,6 +15,7 @@ from mechicl.errors import MechiclError
 from mechicl.model.architecture import ModelConfig, Weights
 from mechicl.model.clamps import Clamping
 from mechicl.model.episode_model import EpisodeModel
+from mechicl.model.final_gain import Directions
 from mechicl.model.processing import Cache, process_weights
 from mechicl.model.read_only import ReadOnly
 from mechicl.model.tokens import refuse_bos
@@ -187,6 +187,11 @@ class HookedModel(Transformer, EpisodeModel):
         return self.pos_embed.W_pos
 
     @property
+    def is_plain_transformer(self) -> bool:
+        """Whether its weights say all that it computes, so that the probes may take their fast path."""
+        return not self.config.clamps
+
+    @property
     def W_E_pos(self) -> Float[Tensor, "label_and_position d_model"]:
         return ReadOnly.of(torch.cat([self.W_E, self.W_pos]), "W_E or W_pos")
 
@@ -260,16 +265,11 @@ class HookedModel(Transformer, EpisodeModel):
             loss.mean().backward()
         return {"logits": logits, "loss": loss, "both": (logits, loss), None: None}[return_type]
 
-    def run_with_hooks(self, *args: Any, **kwargs: Any) -> Any:
-        for name, _ in kwargs.get("fwd_hooks", ()):
-            self._require_live(name)
-        return super().run_with_hooks(*args, **kwargs)
-
     def hooks(self, fwd_hooks: Any = (), *args: Any, **kwargs: Any) -> Any:
-        """Warns where the others refuse, as TransformerLens's tools may attach a hook to every name."""
-        for name, _ in fwd_hooks:
-            if message := self._dormancy(name):
-                warnings.warn(message, stacklevel=2)
+        """Refuses a hook that would never run, unless there is one on every name, as some tools attach."""
+        if not {name for name, _ in fwd_hooks} >= self.hook_dict.keys():
+            for name, _ in fwd_hooks:
+                self._require_live(name)
         return super().hooks(fwd_hooks, *args, **kwargs)
 
     def remove_all_hook_fns(
@@ -295,7 +295,7 @@ class HookedModel(Transformer, EpisodeModel):
         labels = torch.as_tensor(self._read_names(tokens))
         if labels.is_floating_point() or not self._are_labels(labels := labels.long()):
             raise MechiclError(f"Only labels have logits: give tokens from 0 to {self.cfg.d_vocab - 1}.")
-        return self.W_U.T[labels] * self.ln_final.w
+        return Directions.of(self.W_U.T[labels] * self.ln_final.w, self.ln_final.w)
 
     def _are_labels(self, ids: Int[Tensor, "..."]) -> bool:
         return bool(((ids >= 0) & (ids < self.cfg.d_vocab)).all())
@@ -313,5 +313,7 @@ class HookedModel(Transformer, EpisodeModel):
         return f"A hook on {name} would never run: call model.set_{flag}(True) first." if dormant else None
 
     def _require_live(self, name: object) -> None:
-        if message := self._dormancy(name):
-            raise MechiclError(message)
+        """A filter of names must pick some hook that runs."""
+        picked = list(filter(name, self.hook_dict)) if callable(name) else [name]
+        if picked and all(map(self._dormancy, picked)):
+            raise MechiclError(self._dormancy(picked[0]))

@@ -1,11 +1,11 @@
 """TransformerLens's weight processing, which simplifies a model's weights and keeps its predictions."""
 
-import warnings
 from typing import Any
 
 import torch
 from transformer_lens import ActivationCache
 
+from mechicl.model.final_gain import NormedStream
 from mechicl.model.transformer import Transformer
 
 _NORMS = ("ln1.", "ln2.", "ln_final.")
@@ -29,16 +29,15 @@ def process_weights(model: Transformer, **steps: bool) -> None:
 
 
 class Cache(ActivationCache):
-    """Warns of the one recipe of TransformerLens's tutorials that needs folded weights."""
+    """Guards the one recipe of TransformerLens's tutorials that needs folded weights."""
 
     def accumulated_resid(
         self, layer: Any = None, incl_mid: bool = False, apply_ln: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         model: Any = self.model
-        if apply_ln and layer in (None, -1, model.cfg.n_layers) and (model.ln_final.w != 1).any():
-            warnings.warn(
-                "This result has the final LayerNorm's gain, and so has tokens_to_residual_directions. Read it with "
-                "model.unembed or W_U alone, or load the model with fold_ln=True, as TransformerLens's tutorials do.",
-                stacklevel=2,
-            )
-        return super().accumulated_resid(layer, incl_mid, apply_ln, *args, **kwargs)
+        found = super().accumulated_resid(layer, incl_mid, apply_ln, *args, **kwargs)
+        if not (apply_ln and layer in (None, -1, model.cfg.n_layers)):
+            return found
+        if isinstance(found, tuple):
+            return NormedStream.of(found[0], model.ln_final.w), *found[1:]
+        return NormedStream.of(found, model.ln_final.w)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from probes.backends.hooks import activation_patching as through_hooks
 from probes.backends.hooks import shifting as shifts_through_hooks
-from probes.backends.hooks.edge_patching import RunsThroughHooks, require_additive_stream
+from probes.backends.hooks.edge_patching import checked_runs, require_additive_stream
 from probes.backends.paired_runs import PairedRuns
 from probes.backends.weights import activation_patching as from_weights
 from probes.backends.weights import shifting as shifts_from_weights
@@ -14,7 +14,7 @@ from probes.backends.weights.edge_patching import RunsFromWeights
 from probes.backends.weights.forward import WeightsModel
 from probes.core.checks import ProbeError, Unsupported, check_choice, check_precision
 from probes.core.contrast import Shifts, Sides, Sweep
-from probes.core.model_facts import is_parallel
+from probes.core.model_facts import mlp_stream
 from probes.core.prompts import Prompts
 from probes.core.sites import SITES, Cell
 
@@ -25,9 +25,9 @@ class Backend(NamedTuple):
     ``shift`` runs one batch with each of several changes added at a hook.
     """
 
-    patch_cells: Callable[[Sides, str, list[Cell], Callable[[int], Any]], Sweep]
+    patch_cells: Callable[[Sides, str, list[Cell]], Sweep]
     paired_runs: Callable[[Sides], PairedRuns]
-    shift: Callable[[Sides, str, Shifts, Callable[[int], Any]], Sweep]
+    shift: Callable[[Sides, str, Shifts], Sweep]
 
 
 def choose_backend(prompts: Prompts, method: str, site: str | None = None, hook: str | None = None) -> Backend:
@@ -36,10 +36,11 @@ def choose_backend(prompts: Prompts, method: str, site: str | None = None, hook:
     ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is right.
     """
     check_choice("method", method, ("auto", "fast", "plain"))
-    model, hooks_only = prompts.model, site is not None and SITES[site].is_scale
+    model = prompts.model
+    hooks_only = site is not None and SITES[site].is_scale
     hooks_only = hooks_only or (hook is not None and not shifts_from_weights.reaches(hook))
     # A parallel block has no stream between its attention and its MLP.
-    hooks_only = hooks_only or (is_parallel(model) and str(site or hook).endswith("resid_mid"))
+    hooks_only = hooks_only or (str(site or hook).endswith("resid_mid") and mlp_stream(model) != "resid_mid")
     if hooks_only and method == "fast":
         raise ProbeError(f"{site or hook} is patched through the model's hooks only: leave method out.")
     if method != "plain" and not hooks_only:
@@ -52,7 +53,7 @@ def choose_backend(prompts: Prompts, method: str, site: str | None = None, hook:
     if site is None and hook is None:
         check_precision(model)
         require_additive_stream(model, prompts)
-    return _bound(model, through_hooks.patch_cells, RunsThroughHooks, shifts_through_hooks.shift)
+    return _bound(model, through_hooks.patch_cells, checked_runs, shifts_through_hooks.shift)
 
 
 def _bound(subject: Any, *parts: Callable[..., Any]) -> Backend:

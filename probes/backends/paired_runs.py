@@ -79,9 +79,7 @@ class PairedRuns(ABC):
         return self.source[0]["resid_pre"] - self.base[0]["resid_pre"]
 
     def stream_at(self, reader: Reader) -> Stream:
-        if reader.kind == "logits":
-            return self.base[-1]["resid_post"]
-        return self.base[reader.layer]["resid_pre" if reader.kind == "attention" else "resid_mid"]
+        return self.base[-1 if reader.kind == "logits" else reader.layer][reader.stream]
 
     def change(
         self, reader: Reader, output: Tensor | None = None, heads: list[int] | None = None

@@ -9,10 +9,11 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from probes.core.checks import Model, ProbeError, check_count, check_model, device_of, holds
+from probes.core.checks import Model, ProbeError, check_count, device_of, holds
 from probes.core.readers import readers
 from probes.core.result import Axes
 from probes.core.sites import layer_parts
+from probes.core.tokens import check_model
 
 _MOST_EDGES = 10**9
 

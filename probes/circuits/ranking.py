@@ -18,20 +18,13 @@ from probes.circuits.nested_masks import learn_places
 from probes.circuits.objective import checked_objective
 from probes.circuits.resampling import agreement, repeats, split
 from probes.circuits.scrutiny import CircuitTests, examine, profile, shares, warn_if_misleading
-from probes.core.checks import (
-    Model,
-    ProbeError,
-    check_count,
-    check_differentiable,
-    check_model,
-    checked_generator,
-    holds,
-)
+from probes.core.checks import Model, ProbeError, check_count, check_differentiable, checked_generator, holds
 from probes.core.contrast import Contrast
 from probes.core.metrics import QUANTITIES, Function
 from probes.core.modes import exact, probe
 from probes.core.prompts import Mask, Positions
 from probes.core.result import Result
+from probes.core.tokens import check_model
 
 _BYTES_KEPT = 1400 * 10**6
 _NUMBERS_PER_STEP, _FEWEST_TOKENS, _MOST_TOKENS = 85_000, 110, 550

@@ -19,7 +19,8 @@ from torch import Tensor
 from probes.copying.measure import outcomes
 from probes.copying.prompts import CopyingPrompts
 from probes.core.checks import Model, check_precision, holds
-from probes.core.model_facts import has_mlps, norm_of, refusal, weight_and_bias
+from probes.core.layers import weight_and_bias
+from probes.core.model_facts import has_mlps, norm_of, refusal
 from probes.core.running import watch
 from probes.core.sites import SITES, parse_components
 from probes.core.weights import AttentionWeights, Norm

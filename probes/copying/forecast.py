@@ -17,7 +17,8 @@ from probes.copying.mean_field import MeanField
 from probes.copying.prompts import CopyingTest, Ids
 from probes.copying.rivals import Rivals
 from probes.core.checks import Model, device_of, holds
-from probes.core.model_facts import refusal, weight_and_bias
+from probes.core.layers import weight_and_bias
+from probes.core.model_facts import refusal
 from probes.core.modes import exact, full_precision
 from probes.core.progress import progress
 

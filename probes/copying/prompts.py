@@ -15,7 +15,6 @@ from probes.core.checks import (
     ProbeError,
     check_count,
     check_finite,
-    check_model,
     checked_generator,
     describe,
     device_of,
@@ -25,6 +24,7 @@ from probes.core.checks import (
 from probes.core.model_facts import visible_keys
 from probes.core.modes import exact
 from probes.core.prompts import TOKENS_PER_BATCH
+from probes.core.tokens import check_model
 
 Ids = Iterable[int] | Tensor | int
 

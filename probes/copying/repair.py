@@ -11,9 +11,10 @@ from probes.copying.forecast import Forecaster
 from probes.copying.prompts import CopyingTest, Ids
 from probes.core.checks import Model, ProbeError, describe, device_of, is_integer
 from probes.core.modes import probe
-from probes.core.prompts import TOKENS_PER_BATCH, Mask, checked_mask
+from probes.core.prompts import TOKENS_PER_BATCH, Mask
 from probes.core.running import watch
 from probes.core.sites import SITES
+from probes.core.tokens import checked_mask
 
 _RIDGE = 0.05
 _MENDED_SHARE = 0.8

@@ -36,8 +36,6 @@ def average(
             a second item, a dictionary of baselines with a value for each episode.
         quantity: What the values are.
         axes: Each dimension's name, in order, and the labels along it.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` of means over the episodes.

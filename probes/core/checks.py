@@ -11,6 +11,9 @@ from torch import Generator, Tensor
 Model = Any
 """Anything with TransformerLens's names: ``cfg``, ``blocks``, ``hook_dict``, ``run_with_hooks`` and so on."""
 
+MOST_CONTROLS = 1000
+"""Random controls of one intervention. Each costs a run of the model."""
+
 
 class ProbeError(ValueError):
     """A probe refused to give a number that would be wrong. The message names the cause and the fix.
@@ -29,6 +32,16 @@ class Unsupported(ProbeError):
 def holds(condition: Bool[Tensor, "..."]) -> bool:
     """Whether it is true everywhere. The meta device has no values, so it passes every check."""
     return condition.is_meta or bool(condition.all())
+
+
+def largest(x: Tensor) -> Tensor:
+    """The size of the largest finite entry. A logit of minus infinity is how a token is banned."""
+    return x.abs().nan_to_num(nan=0, posinf=0).amax()
+
+
+def agree(found: Tensor, expected: Tensor, tolerance: float = 1e-4) -> bool:
+    """Whether they differ by at most this share of the largest expected entry, or of 1 if that is more."""
+    return holds((found == expected) | ((found - expected).abs() <= tolerance * largest(expected).clamp(min=1)))
 
 
 def device_of(model: Model) -> torch.device:
@@ -57,13 +70,17 @@ def checked_generator(generator: object, seed: int = 0) -> Generator:
     return generator
 
 
-def check_model(model: Model) -> None:
+def require_attention(model: Model) -> None:
     if not any(hasattr(block, "attn") for block in getattr(model, "blocks", [])):
         raise ProbeError(f"{type(model).__name__} has no blocks with attention: give a TransformerLens-style model.")
     if not all(hasattr(block, "attn") for block in model.blocks):
         raise ProbeError("Some layers of this model have no attention, as in a hybrid: use record and last_logits.")
-    if any(module.training for module in model.modules()):
-        raise ProbeError("The model is in training mode, where its activations may vary: call model.eval() first.")
+
+
+def require_finite(model: Model, values: Tensor, noun: str) -> None:
+    if not holds(values.isfinite()):
+        check_finite(model)
+        raise ProbeError(f"The model's {noun} hold NaN or infinity: mend its hooks, or call model.float().")
 
 
 def check_precision(model: Model) -> None:
@@ -83,19 +100,6 @@ def check_differentiable(model: Model) -> None:
     check_precision(model)
     if any(parameter.is_inference() for parameter in model.parameters()):
         raise ProbeError("This probe takes gradients, and the model was made in inference mode: load it outside that.")
-
-
-def checked_tokens(model: Model, tokens: Any, like: Tensor | None = None) -> Int[Tensor, "episode position"]:
-    """Checks the model too. ``like`` is a batch that this one must pair up with."""
-    check_model(model)
-    if not is_integer(tokens) or tokens.ndim != 2 or not tokens.numel():
-        raise ProbeError(f"Tokens must be an integer tensor [episodes, positions], not {describe(tokens)}.")
-    if like is not None and tokens.shape != like.shape:
-        raise ProbeError(
-            f"The two batches of tokens have shapes {list(like.shape)} and {list(tokens.shape)}: "
-            "give one counterfactual of the same length for each clean episode."
-        )
-    return tokens.to(device_of(model), torch.long)
 
 
 def checked_answers(
@@ -120,8 +124,10 @@ def checked_indices(noun: str, indices: Any, size: int) -> list[int]:
     """All ``size`` of them for ``None``."""
     if indices is None:
         return list(range(size))
-    indices = indices.tolist() if isinstance(indices, Tensor) else indices
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
     chosen: list[Any] = list(indices) if isinstance(indices, Iterable) else [indices]
+    if any(isinstance(index, bool) for index in chosen) or (len(chosen) > 2 and all(i in (0, 1) for i in chosen)):
+        raise ProbeError(f"The {noun}s {chosen!r:.60} look like a mask: give their numbers, such as [0, 1].")
     for index in chosen or [None]:
         if not isinstance(index, Integral) or not 0 <= int(index) < size:
             raise ProbeError(f"{noun.capitalize()} {index} is out of range: use {noun}s 0 to {size - 1}.")

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from probes.core.averaging import each_batch
 from probes.core.checks import Model, ProbeError, check_choice
 from probes.core.metrics import Metric
 from probes.core.moments import Patched
 from probes.core.prompts import Batch, Prompts
+from probes.core.result import Axes, Result
 
-Sweep = tuple[Float[Tensor, "cell episode"], Float[Tensor, " episode"], Float[Tensor, " episode"]]
+Sweep = tuple[Float[Tensor, "*cell episode"], Float[Tensor, " episode"], Float[Tensor, " episode"]]
 """The metric for each cell, for the run patched into, and for the run patched from."""
 
 
@@ -59,7 +61,8 @@ class Contrast:
         at: Any = None,
     ) -> None:
         check_choice("direction", direction, ("denoise", "noise"))
-        self.prompts, self.denoise = Prompts.paired(model, clean, corrupt, mask), direction == "denoise"
+        self.prompts = Prompts.paired(model, clean, corrupt, mask)
+        self.denoise = direction == "denoise"
         at = self.prompts.measured(at)
         self.metric = self.corrupt_metric = Metric.checked(metric, model, answers, len(self.prompts), smooth, at)
         if corrupt_answers is not None:
@@ -79,6 +82,20 @@ class Contrast:
         if self.denoise:
             return Sides(corrupt, clean, corrupt_metric, metric, True)
         return Sides(clean, corrupt, metric, corrupt_metric, False)
+
+    def average(
+        self,
+        patch: Callable[[Batch, Sides], Sweep],
+        axes: Axes,
+        normalize: bool,
+        batch_size: int | None,
+        keep_episodes: bool,
+    ) -> Result:
+        """As `probes.average`, for a function that patches one batch."""
+        gathered = self.gatherer(normalize, keep_episodes)
+        for batch in each_batch(self.prompts, "Patching", batch_size):
+            gathered.add(*patch(batch, self.sides(batch)))
+        return self.metric.bounded(gathered.result(self.metric.quantity, axes))
 
     def gatherer(self, normalize: bool, keep_episodes: bool) -> Patched:
         return Patched(normalize, self.denoise, self.prompts.order if keep_episodes else None)

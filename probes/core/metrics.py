@@ -42,6 +42,14 @@ def _check_arguments(function: Function) -> None:
         return
 
 
+def _require_finite(values: Tensor, quantity: str) -> None:
+    if not holds(values.isfinite()):
+        raise ProbeError(
+            f"A {quantity} is NaN or infinite, and so has no mean: check the model's weights and hooks for NaN, and "
+            "that they ban no answer with a logit of minus infinity."
+        )
+
+
 @dataclass(frozen=True)
 class Metric:
     """A metric tied to a batch. KL is ``KL(clean || this run)``, so it needs ``against`` before use.
@@ -125,6 +133,7 @@ class Metric:
         return replace(result, low=result.low.minimum(low).clamp(min=0), high=result.high.maximum(high).clamp(max=1))
 
     def of_difference(self, difference: Float[Tensor, "*cell row"]) -> Float[Tensor, "*cell episode"]:
+        _require_finite(difference, "logit difference")
         return self.pooled(difference if self.kind == "logit_diff" else (difference > 0).to(difference.dtype))
 
     def __call__(self, logits: Float[Tensor, "row output"]) -> Float[Tensor, " episode"]:
@@ -132,7 +141,10 @@ class Metric:
         if self.paired:
             right, wrong = logits.gather(-1, self.targets).unbind(-1)
             return self.of_difference(right - wrong)
-        return self.pooled(self._of_rows(logits))
+        _require_finite(logits.detach().amax(dim=-1), "largest logit")
+        values = self._of_rows(logits)
+        _require_finite(values, self.quantity)
+        return self.pooled(values)
 
     def pooled(self, values: Float[Tensor, "*cell row"]) -> Float[Tensor, "*cell episode"]:
         if self.at is None:
@@ -152,7 +164,18 @@ class Metric:
         if self.kind == "log_prob":
             return logits.log_softmax(dim=-1).gather(-1, answers[:, :1])[:, 0]
         assert self.clean_log_probs is not None
-        return torch.linalg.vecdot(self.clean_log_probs - logits.log_softmax(dim=-1), self.clean_log_probs.exp())
+        clean_probs, impossible = self._clean_probs
+        log_ratio = self.clean_log_probs - logits.log_softmax(dim=-1)
+        return torch.linalg.vecdot(
+            log_ratio if impossible is None else log_ratio.masked_fill(impossible, 0), clean_probs
+        )
+
+    @cached_property
+    def _clean_probs(self) -> tuple[Float[Tensor, "row output"], Bool[Tensor, "row output"] | None]:
+        """With the outputs that the clean run rules out, if there are any. Those add nothing to the divergence."""
+        assert self.clean_log_probs is not None
+        possible = self.clean_log_probs != -torch.inf
+        return self.clean_log_probs.exp(), None if holds(possible) else ~possible
 
     def _of_function(self, function: Function, logits: Float[Tensor, "row output"]) -> Float[Tensor, " row"]:
         """The function gets copies, so it may write into them."""
@@ -164,6 +187,6 @@ class Metric:
             )
         if logits.requires_grad and not values.requires_grad:
             raise ProbeError(f"{name} has no gradient, which this probe needs: use one that is smooth in the logits.")
-        if not holds(values.isfinite()) and holds(logits.isfinite()):
+        if not holds(values.isfinite()):
             raise ProbeError(f"{name} gave NaN or infinity, which has no mean: make it finite for all logits.")
         return values.to(logits)

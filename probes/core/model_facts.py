@@ -11,41 +11,45 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from probes.core.checks import Model, ProbeError, Unsupported, device_of, holds
+from probes.core.layers import stored_weight, weight_and_bias
 from probes.core.modes import full_precision
-from probes.core.running import has_added_hooks, is_bridge, watch
+from probes.core.running import watch
+from probes.core.structure import (
+    has_hooks,
+    is_bridge,
+    is_hook_point,
+    is_hooked,
+    readable,
+    without_hooks,
+    wrapped_config,
+)
 
 _MASKED = -1e4
 """No attention score is as low unless it is masked."""
 _UNKNOWN_NORM = re.compile(r"(?!hook_|[qk]_norm$).*norm.*")
 
 
-def weight_and_bias(module: object, name: str) -> tuple[Tensor, Tensor]:
-    """``W_name`` and ``b_name``, with zeros for a bias that the model lacks."""
-    weight, bias = getattr(module, f"W_{name}", None), getattr(module, f"b_{name}", None)
-    if not isinstance(weight, Tensor):
-        raise Unsupported(f"This probe reads W_{name}, which the model lacks: use patch_activations.")
-    if bias is None:
-        bias = weight.new_zeros(weight.shape[::2] if name in ("Q", "K", "V") else weight.shape[-1])
-    return weight.detach(), bias.detach()
-
-
 def has_mlps(model: Model) -> bool:
     return not getattr(model.cfg, "attn_only", False)
 
 
-def is_parallel(model: Model) -> bool:
-    """Whether a layer's MLP reads the stream beside its attention. Paths and edges check that on the logits."""
-    return bool(getattr(model.cfg, "parallel_attn_mlp", False))
+def mlp_stream(model: Model) -> str:
+    """The site that an MLP reads. In a parallel block, that is the one that its attention reads.
+
+    Paths and edges check this on the logits.
+    """
+    return "resid_pre" if getattr(model.cfg, "parallel_attn_mlp", False) else "resid_mid"
 
 
 def key_value_heads(model: Model) -> int:
-    if isinstance(W_K := getattr(model.blocks[0].attn, "W_K", None), Tensor) and W_K.ndim == 3:
+    W_K = stored_weight(model.blocks[0].attn, "K")
+    if W_K is not None and W_K.ndim == 3:
         return len(W_K)
     return getattr(model.cfg, "n_key_value_heads", None) or model.cfg.n_heads
 
 
 def neurons_per_layer(model: Model) -> int:
-    outputs = [getattr(getattr(block, "mlp", None), "W_out", None) for block in model.blocks]
+    outputs = [stored_weight(getattr(block, "mlp", None), "out") for block in model.blocks]
     if not all(isinstance(W_out, Tensor) and W_out.ndim == 2 for W_out in outputs):
         raise ProbeError(
             "This model's MLPs have no one row of neurons, as in a mixture of experts: probe its whole MLPs."
@@ -62,7 +66,7 @@ def visible_keys(model: Model, tokens: Int[Tensor, "n position"]) -> Bool[Tensor
     blind = [(f"{block}.hook_q", torch.zeros_like) for block in blocks]
     site, least = ("hook_pattern", 0.0) if is_bridge(model) else ("hook_attn_scores", _MASKED)
     # A user's hook may fit only the whole batch.
-    tokens = tokens if has_added_hooks(model) else tokens[:1]
+    tokens = tokens if has_hooks(model) else tokens[:1]
     cache = watch(model, tokens, names := [f"{block}.{site}" for block in blocks], blind)[1]
     if any(cache[name].shape[-1] != tokens.shape[1] for name in names):
         raise ProbeError("This model attends to more keys than it has tokens, as with attention sinks: use record.")
@@ -125,20 +129,36 @@ def head_norm(model: Model, attention: Any, part: str) -> tuple[Affine, int]:
 def require_linear_heads(model: Model) -> None:
     """For the probes that read a head's weights alone: those and its norms must give what the model computes.
 
-    A hook may change that on purpose, so a model with hooks is taken at its weights' word.
+    A hook point's hooks change activations and no weight, so they are left out.
     """
-    if not is_bridge(model) or has_added_hooks(model):
+    for layer, block in enumerate(model.blocks):
+        for name, part in block.attn.named_modules(prefix=f"blocks.{layer}.attn"):
+            if is_hooked(part) and not is_hook_point(part):
+                raise Unsupported(
+                    f"This probe reads weights, and would miss the hook on {readable(name)}: remove it, or use "
+                    "patch_activations."
+                )
+    if not is_bridge(model):
         return
     sites = "hook_resid_pre", "attn.hook_v", "attn.hook_pattern", "attn.hook_z", "hook_attn_out"
     names = [[f"blocks.{layer}.{site}" for site in sites] for layer in range(model.cfg.n_layers)]
-    cache = watch(model, torch.arange(1, 4, device=device_of(model))[None], [n for layer in names for n in layer])[1]
+    with without_hooks(model):
+        _, cache = watch(
+            model, torch.arange(1, 4, device=device_of(model))[None], [n for layer in names for n in layer]
+        )
+        _compare_heads(model, names, cache)
+
+
+def _compare_heads(model: Model, names: list[list[str]], cache: dict[str, Tensor]) -> None:
     for block, layer in zip(model.blocks, names, strict=True):
         stream, v, pattern, z, output = (cache[name] for name in layer)
-        (W_V, b_V), (W_O, b_O) = weight_and_bias(block.attn, "V"), weight_and_bias(block.attn, "O")
+        W_V, b_V = weight_and_bias(block.attn, "V")
+        W_O, b_O = weight_and_bias(block.attn, "O")
         before, after = (getattr(block, name, None) or torch.nn.Identity() for name in ("ln1", "ln1_post"))
         unknown = any(_UNKNOWN_NORM.fullmatch(name) for name, _ in block.attn.named_children())
         linear = (
             not unknown
+            and not getattr(wrapped_config(model), "clip_qkv", None)
             and (W_V.shape[1:], W_O.shape[:2]) == ((stream.shape[-1], v.shape[-1]), z.shape[2:])
             and _close(torch.einsum("npm,hmd->nphd", before(stream), W_V) + b_V, v)
             and _close(torch.einsum("nhqk,nkhd->nqhd", pattern, v.repeat_interleave(len(W_O) // len(W_V), 2)), z)
@@ -150,7 +170,8 @@ def require_linear_heads(model: Model) -> None:
 
 def refusal(model: Model, need: str) -> Unsupported:
     """For a check that has failed. It names the features of the model that are known to make such checks fail."""
-    blocks, original = list(model.blocks), getattr(getattr(model, "original_model", None), "config", None)
+    blocks = list(model.blocks)
+    original = wrapped_config(model)
     features = {
         "a norm after its attention or MLP": any(hasattr(block, "ln1_post") for block in blocks),
         "a gate on its heads": any(hasattr(block.attn, gate) for block in blocks for gate in ("hook_q_gate", "gate")),
@@ -160,7 +181,9 @@ def refusal(model: Model, need: str) -> Unsupported:
         "further layers between its stream and its vocabulary": hasattr(model, "mlm_head")
         or hasattr(model, "project_out"),
         "a norm on the stream itself (post-LN)": is_bridge(model) and _normalises_its_stream(model),
-        "hooks": has_added_hooks(model),
+        "a weight that is NaN or infinite": not all(holds(weight.isfinite()) for weight in model.parameters()),
+        "a limit on its queries, keys and values": bool(getattr(original, "clip_qkv", None)),
+        "hooks": has_hooks(model),
     }
     found = " and ".join(name for name, present in features.items() if present)
     cause = f"this model has {found}" if found else "this model computes something else"

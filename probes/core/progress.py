@@ -1,10 +1,12 @@
 """Progress bars."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -12,3 +14,10 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], Any]]:
     """A bar on standard error that appears only once the work has taken three seconds."""
     with tqdm(total=total, desc=description, delay=3, mininterval=0.5, leave=False) as bar:
         yield bar.update
+
+
+def counted(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    with progress(description, total) as advance:
+        for item in items:
+            yield item
+            advance(1)

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from probes.core.checks import Model, ProbeError, check_count, checked_indices, checked_tokens, describe, holds
+from probes.core.checks import Model, ProbeError, check_count, checked_indices, describe, holds
+from probes.core.tokens import check_model, check_runnable, checked_mask, checked_tokens, outer_pads, within_limits
 
 TOKENS_PER_BATCH = 1200
 """As many stay in a CPU's cache. Other devices take 16 times that."""
@@ -64,20 +66,24 @@ class Prompts:
     """A probe's tokens, checked against the model and split into batches without padding.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
         mask: 1 for a real token and 0 for padding, on either side.
         name: What messages call the mask.
+        hybrid: Whether to allow a model with layers that have no attention.
 
     Examples:
         >>> len(probes.Prompts(model, episodes.tokens))
         16
     """
 
-    def __init__(self, model: Model, tokens: Any, mask: Any = None, name: str = "attention_mask") -> None:
-        self.model, self.tokens = model, checked_tokens(model, tokens)
-        self.twins, self.width = self.tokens, self.tokens.shape[1]
-        self.mask = checked_mask(model, self.tokens, mask, name)
+    def __init__(
+        self, model: Model, tokens: Any, mask: Any = None, name: str = "attention_mask", hybrid: bool = False
+    ) -> None:
+        (check_runnable if hybrid else check_model)(model)
+        tokens = checked_tokens(model, tokens)
+        self.model = model
+        self.mask = checked_mask(model, tokens, mask, name)
+        self.tokens = self.twins = within_limits(model, tokens, self.mask)
+        self.width = tokens.shape[1]
         self._groups: list[tuple[Tensor, list[int]]] = []
         if self.mask is not None:
             patterns, kinds = self.mask.cpu().unique(dim=0, return_inverse=True)
@@ -89,8 +95,8 @@ class Prompts:
     def paired(cls, model: Model, clean: Any, corrupt: Any, mask: Any) -> "Prompts":
         """With counterfactuals as its ``twins``. They must be padded as the clean prompts are."""
         prompts = cls(model, clean, mask)
-        prompts.twins = checked_tokens(model, corrupt, like=prompts.tokens)
-        ours, theirs = (_outer_pads(model, tokens) for tokens in (prompts.tokens, prompts.twins))
+        prompts.twins = within_limits(model, checked_tokens(model, corrupt, like=prompts.tokens), prompts.mask)
+        ours, theirs = (outer_pads(model, tokens) for tokens in (prompts.tokens, prompts.twins))
         if ours is not None and theirs is not None and not holds(alike := (ours == theirs).all(dim=1)):
             raise ProbeError(
                 f"The two prompts of episode {int(alike.int().argmin())} are padded differently, so their positions "
@@ -153,24 +159,24 @@ class Prompts:
         """A mask from any form of `Positions`."""
         if chosen is None:
             return self.real
-        if not isinstance(chosen, Tensor | str) and isinstance(chosen, Iterable):
+        if isinstance(chosen, Iterable) and not isinstance(chosen, Tensor | np.ndarray | str):
             chosen = list(chosen)
-            if chosen and all(str(each) in ("True", "False") for each in chosen):
-                chosen = torch.tensor(list(map(bool, chosen)))
-        if isinstance(chosen, Tensor) and (chosen.dtype == torch.bool or chosen.ndim > 1):
-            if chosen.dtype != torch.bool or chosen.shape not in (self.tokens.shape, self.tokens.shape[1:]):
-                raise ProbeError(
-                    f"{name} is {describe(chosen)}: give a list of positions, or a boolean mask of shape "
-                    f"[{self.width}] or {list(self.tokens.shape)}."
-                )
-            return chosen.to(self.tokens.device) & self.real
-        if isinstance(chosen, Tensor) and len(chosen.unique()) < chosen.numel():
+        mask = as_mask(chosen, self.width)
+        if mask is not None and mask.shape in (self.tokens.shape, self.tokens.shape[1:]):
+            return mask.to(self.tokens.device) & self.real
+        if mask is not None or getattr(chosen, "ndim", 1) > 1:
             raise ProbeError(
-                f"{name} repeats a position, and a list holds for all episodes alike. For a mask of 0 and 1, give "
-                f"mask.bool(). For one position an episode, give torch.arange({self.width}) == places[:, None]."
+                f"{name} is {describe(chosen if mask is None else mask)}: give a list of positions, or a boolean mask "
+                f"of shape [{self.width}] or {list(self.tokens.shape)}."
             )
-        chosen = chosen.tolist() if isinstance(chosen, Tensor) else chosen
+        chosen = chosen.tolist() if hasattr(chosen, "tolist") else chosen
         chosen = chosen if isinstance(chosen, list) else [chosen]
+        chosen = [each.tolist() if hasattr(each, "tolist") else each for each in chosen]
+        if len(set(map(str, chosen))) < len(chosen):
+            raise ProbeError(
+                f"{name} repeats a position, and a list holds for all episodes alike. A mask needs {self.width} "
+                f"entries. For one position an episode, give torch.arange({self.width}) == places[:, None]."
+            )
         if not chosen or any(isinstance(each, slice | str) for each in chosen):
             raise ProbeError(f"{name} names no positions: give a list or a range of them, a mask, or None for all.")
         back = [each for each in chosen if isinstance(each, Integral) and -self.width <= int(each) < 0]
@@ -183,39 +189,17 @@ class Prompts:
         return mask & self.real
 
 
-def checked_mask(
-    model: Model, tokens: Int[Tensor, "episode position"], mask: Any, name: str = "attention_mask"
-) -> Bool[Tensor, "episode position"] | None:
-    """Which tokens are real, or ``None`` if all are."""
-    if mask is None:
-        _refuse_padding(model, tokens, name)
+def as_mask(chosen: Any, width: int) -> Bool[Tensor, "..."] | None:
+    """The mask that a tensor, an array or a list stands for, or ``None`` if it lists positions.
+
+    Zeros and ones, one for each column, are a mask: as positions they would repeat. Only two columns leave a doubt,
+    and there ``[0, 1]`` is both positions.
+    """
+    try:
+        values = chosen if isinstance(chosen, Tensor) else torch.as_tensor(np.array(chosen))
+    except (TypeError, ValueError, RuntimeError):
         return None
-    if not (isinstance(mask, Tensor) and mask.shape == tokens.shape and holds((mask == 0) | (mask == 1))):
-        raise ProbeError(
-            f"{name} must be a tensor of the tokens' shape, {list(tokens.shape)}, with 1 for a real token and 0 for "
-            f"padding. This one is {describe(mask)}."
-        )
-    mask = mask.to(tokens.device, torch.bool)
-    if not holds(filled := mask.any(dim=1)):
-        raise ProbeError(f"{name} leaves episode {int(filled.int().argmin())} without a token: leave that episode out.")
-    return None if holds(mask) else mask
-
-
-def _outer_pads(model: Model, tokens: Int[Tensor, "episode position"]) -> Int[Tensor, "episode 2"] | None:
-    """How many padding tokens each episode starts and ends with, if the model has a tokenizer that says."""
-    if (pad := getattr(getattr(model, "tokenizer", None), "pad_token_id", None)) is None:
-        return None
-    return torch.stack([(side == pad).cumprod(dim=1).sum(dim=1) for side in (tokens, tokens[:, 1:].flip(1))], dim=1)
-
-
-def _refuse_padding(model: Model, tokens: Int[Tensor, "episode position"], name: str) -> None:
-    """The padding token often also opens or ends a text, so only the user can say which tokens are real."""
-    if (pads := _outer_pads(model, tokens)) is None:
-        return
-    tokenizer, (leading, trailing) = model.tokenizer, pads.T
-    opened = tokenizer.pad_token_id == tokenizer.bos_token_id and holds(leading == 1)
-    if not (holds(trailing == 0) and (opened or holds(leading == 0))):
-        raise ProbeError(
-            f"Some episodes start or end with the padding token, {tokenizer.pad_token_id}: give {name}=, with 0 for "
-            "padding and 1 for a real token. model.tokenizer(prompts, padding=True, return_tensors='pt') makes one."
-        )
+    if values.dtype == torch.bool:
+        return values
+    repeats = values.shape[-1:] == (width,) and (values.ndim > 1 or len(values.unique()) < width)
+    return values.bool() if repeats and holds((values == 0) | (values == 1)) else None

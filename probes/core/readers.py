@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from probes.core.checks import Model
-from probes.core.model_facts import has_mlps, is_parallel
+from probes.core.model_facts import has_mlps, mlp_stream
 
 
 class Reader(NamedTuple):
@@ -17,15 +17,23 @@ class Reader(NamedTuple):
     """Its destinations in the graph."""
     outputs: range
     """Its own sources in the graph."""
+    stream: str
+    """The site that it reads."""
 
 
 def readers(model: Model) -> list[Reader]:
-    found, heads, sources, at = [], model.cfg.n_heads, 1, 0
+    heads = model.cfg.n_heads
+    found = []
+    sources = 1
+    destinations = 0
     for layer in range(model.cfg.n_layers):
-        before = sources
-        outputs = range(sources, sources := sources + heads)
-        found.append(Reader("attention", layer, before, range(at, at := at + 3 * heads), outputs))
-        if has_mlps(model):
-            heard, outputs = before if is_parallel(model) else sources, range(sources, sources := sources + 1)
-            found.append(Reader("mlp", layer, heard, range(at, at := at + 1), outputs))
-    return [*found, Reader("logits", model.cfg.n_layers, sources, range(at, at + 1), range(0))]
+        heard = {"resid_pre": sources, "resid_mid": sources + heads}
+        parts = [("attention", "resid_pre", 3 * heads, heads), ("mlp", mlp_stream(model), 1, 1)]
+        for kind, stream, reads, writes in parts if has_mlps(model) else parts[:1]:
+            inputs = range(destinations, destinations + reads)
+            outputs = range(sources, sources + writes)
+            found.append(Reader(kind, layer, heard[stream], inputs, outputs, stream))
+            destinations += reads
+            sources += writes
+    inputs = range(destinations, destinations + 1)
+    return [*found, Reader("logits", model.cfg.n_layers, sources, inputs, range(0), "resid_post")]

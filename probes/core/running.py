@@ -9,87 +9,20 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from probes.core.checks import Model, ProbeError, holds
-from probes.core.prompts import Mask, checked_mask
+from probes.core.structure import (
+    has_global_hooks,
+    has_hooks,
+    is_bridge,
+    is_foreign,
+    is_hook_point,
+    is_hooked,
+    nothing_skipped,
+)
 
 Edit = tuple[str, Callable[[Tensor], Tensor | None]]
 Edits = Iterable[Edit]
 
-
-def is_bridge(model: Model) -> bool:
-    """Whether it is TransformerLens's wrapper of a Hugging Face model, or a part of one."""
-    return hasattr(model, "original_model") or hasattr(model, "original_component")
-
-
-def has_hooks(model: Model) -> bool:
-    """Forward or backward."""
-    # A bridge is wired together with forward hooks of its own, so there only the hook points' count.
-    forward = model.hook_dict.values() if hasattr(model, "original_model") else model.modules()
-    backward = any(module._backward_hooks or module._backward_pre_hooks for module in model.modules())
-    return backward or any(module._forward_hooks or module._forward_pre_hooks for module in forward)
-
-
-def has_added_hooks(model: Model) -> bool:
-    """Forward hooks that a user put on a bridge's hook points. Some bridges come with hooks of their own there."""
-    points = set(model.hook_dict.values())
-    built_in = sum(
-        str(getattr(handle.user_hook, "__module__", "")).startswith("transformer_lens.model_bridge")
-        for point in points
-        for handle in point.fwd_hooks
-    )
-    return sum(len(point._forward_hooks) + len(point._forward_pre_hooks) for point in points) > built_in
-
-
-def last_logits(
-    model: Model, tokens: Int[Tensor, "n position"], edits: Edits = (), *, attention_mask: Mask = None
-) -> Float[Tensor, "n output"]:
-    """Runs the model on one batch, with edits at its hooks.
-
-    Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
-        edits: Pairs of a hook's name and a function from its activation to a replacement, or to ``None``. Each must
-            run, and sees the batch whole, with its padding.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-
-    Returns:
-        The logits at each episode's last real token, ``[episode, output]``.
-
-    Examples:
-        >>> probes.last_logits(model, episodes.tokens, [("blocks.1.attn.hook_z", torch.zeros_like)]).shape
-        torch.Size([16, 12984])
-    """
-    return run(model, tokens, edits, checked_mask(model, tokens, attention_mask))
-
-
-def record(
-    model: Model,
-    tokens: Int[Tensor, "n position"],
-    names: Iterable[str],
-    edits: Edits = (),
-    *,
-    attention_mask: Mask = None,
-) -> tuple[Float[Tensor, "n output"], dict[str, Tensor]]:
-    """Runs the model on one batch, as `last_logits` does, and keeps some activations.
-
-    Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
-        names: The hooks whose activations to keep.
-        edits: Pairs of a hook's name and a function from its activation to a replacement, or to ``None``. Each must
-            run, and sees the batch whole, with its padding.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-
-    Returns:
-        The logits ``[episode, output]``, and the activations by name, after any edit.
-
-    Examples:
-        >>> logits, cache = probes.record(model, episodes.tokens, ["blocks.1.attn.hook_pattern"])
-        >>> cache["blocks.1.attn.hook_pattern"].shape
-        torch.Size([16, 8, 17, 17])
-    """
-    return watch(
-        model, tokens, [names] if isinstance(names, str) else names, edits, checked_mask(model, tokens, attention_mask)
-    )
+_EARLY = ("blocks.", "hook_embed", "hook_pos_embed")
 
 
 def run(
@@ -104,19 +37,24 @@ def run(
 
     At a hook point, ``late_edits`` follow its backward hooks.
     """
-    edits, late_edits, ran, known = list(edits), list(late_edits), set(), model.hook_dict
+    edits = list(edits)
+    late_edits = list(late_edits)
+    known = model.hook_dict
+    ran = set()
 
-    def as_hook(name: str, edit: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor | None]:
-        if name not in known:
+    def as_hook(name: str, edit: Callable[[Tensor], Tensor | None]) -> tuple[str, Callable[..., Tensor | None]]:
+        point, edit = _beside_autoencoder(known, name, edit)
+        if point not in known:
             raise ProbeError(f"This model has no {name}: choose another site.")
 
         def hook(activation: Tensor, hook: object) -> Tensor | None:
             ran.add(name)
             return edit(activation)
 
-        return hook
+        return point, hook
 
-    options, touched = {}, {name for name, _ in (*edits, *late_edits)}
+    options = {}
+    touched = {name for name, _ in (*edits, *late_edits)}
     if real is None and (cut := _where_to_cut(model, touched)) in known:
         # The output layer can cost more than all the blocks, and only some positions are wanted.
         columns = slice(-1, None) if at is None else at.any(dim=0)
@@ -125,14 +63,30 @@ def run(
     elif real is not None and (is_bridge(model) or not holds(real[:, :-1] >= real[:, 1:])):
         # Under a causal mask, padding on the right needs none. A bridge's attention may run both ways.
         options["attention_mask"] = real.long()
-    with _backward_hooks_as_edits(known, [name for name, _ in (*edits, *late_edits)]) as backward:
-        hooks = [(name, as_hook(name, edit)) for name, edit in (*edits, *backward, *late_edits)]
+    with nothing_skipped(model), _backward_hooks_as_edits(known, [name for name, _ in edits + late_edits]) as backward:
+        hooks = [as_hook(name, edit) for name, edit in (*edits, *backward, *late_edits)]
         logits = model.run_with_hooks(tokens, fwd_hooks=hooks, **options)
     if silent := touched - ran:
         raise ProbeError(f"This model never calls {min(silent)}: choose another site.")
     if at is not None:
         return logits.flatten(0, 1) if holds(at) else logits[at]
     return logits[:, -1] if real is None else logits[range(len(logits)), real.cumsum(dim=1).argmax(dim=1)]
+
+
+def _beside_autoencoder(points: Mapping[str, Any], name: str, edit: Callable[[Tensor], Tensor | None]) -> Edit:
+    """sae-lens puts its autoencoder in a hook point's place. What the model goes on with is then that one's output."""
+    replaced = points.get(name)
+    output = f"{getattr(replaced, 'name', name)}.hook_sae_output"
+    if output not in points:
+        return name, edit
+    if (conversion := getattr(replaced, "hook_conversion", None)) is None:
+        return output, edit
+
+    def by_head(flat: Tensor) -> Tensor | None:
+        edited = edit(conversion.convert(flat))
+        return None if edited is None else edited.reshape_as(flat)
+
+    return output, by_head
 
 
 @contextmanager
@@ -167,12 +121,17 @@ def _backward_hooks_as_edits(points: Mapping[str, Any], names: list[str]) -> Ite
 
 def _where_to_cut(model: Model, touched: set[str]) -> str:
     """The hook after which nothing looks at earlier positions, if there is one."""
-    if any(has_hooks(part) for name in ("ln_final", "unembed") if (part := getattr(model, name, None)) is not None):
-        return ""
     last = model.cfg.n_layers - 1
-    if not is_bridge(model):
-        return f"blocks.{last}.hook_resid_post"
-    return "" if any("unembed" in name for name in touched) else "unembed.hook_in"
+    original = getattr(model, "original_model", model)
+    outer = [model, original, *original.children(), model.blocks[last]]
+    later = [part for name in ("ln_final", "unembed") if (part := getattr(model, name, None)) is not None]
+    if has_global_hooks() or any(is_hooked(part) for part in outer if not is_hook_point(part)):
+        return ""
+    if any(has_hooks(part) or is_foreign(part, model) for part in later):
+        return ""
+    if is_bridge(model):
+        return "" if any("unembed" in name for name in touched) else "unembed.hook_in"
+    return f"blocks.{last}.hook_resid_post" if all(name.startswith(_EARLY) for name in touched) else ""
 
 
 def watch(

@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from probes.core.checks import Model, Unsupported, check_model, check_precision
-from probes.core.model_facts import Affine, head_norm, is_parallel, norm_of, require_linear_heads, weight_and_bias
+from probes.core.checks import Model, Unsupported, check_precision, require_finite
+from probes.core.layers import stored_weight, weight_and_bias
+from probes.core.model_facts import Affine, head_norm, norm_of, require_linear_heads
+from probes.core.tokens import check_model
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Norm:
 
 def for_each_head(block: Model, part: str) -> tuple[Float[Tensor, "head d_model d_head"], Float[Tensor, "head d_head"]]:
     """The weights and biases of ``Q``, ``K`` or ``V``. Heads that share their keys and values each get a copy."""
-    (weight, bias), W_O = weight_and_bias(block.attn, part), weight_and_bias(block.attn, "O")[0]
+    weight, bias = weight_and_bias(block.attn, part)
+    W_O, _ = weight_and_bias(block.attn, "O")
     if weight.shape[1:] != W_O.mT.shape[1:] or len(W_O) % len(weight):
         raise Unsupported("This probe needs queries, keys and values of one width: use patch_activations.")
     if (sharing := len(W_O) // len(weight)) == 1:
@@ -90,12 +93,13 @@ class MlpWeights:
     @classmethod
     def of(cls, model: Model, block: Model) -> "MlpWeights":
         """A parallel block may have one norm for both its branches."""
-        norm = norm_of(model, block, "ln2" if getattr(block, "ln2", None) or not is_parallel(model) else "ln1")[:2]
+        norm = norm_of(model, block, "ln2" if getattr(block, "ln2", None) else "ln1")[:2]
         mlp = getattr(block, "mlp", None)
-        (W_in, b_in), (W_out, b_out) = weight_and_bias(mlp, "in"), weight_and_bias(mlp, "out")
+        W_in, b_in = weight_and_bias(mlp, "in")
+        W_out, b_out = weight_and_bias(mlp, "out")
         if W_in.ndim != 2 or W_in.T.shape != W_out.shape or len(W_in) != model.cfg.d_model:
             raise Unsupported("The fast method needs MLPs with one row of neurons: leave method out.")
-        gate = weight_and_bias(mlp, "gate") if isinstance(getattr(mlp, "W_gate", None), Tensor) else None
+        gate = weight_and_bias(mlp, "gate") if stored_weight(mlp, "gate") is not None else None
         return cls(*norm, W_in, b_in, W_out, b_out, gate)
 
 
@@ -115,6 +119,8 @@ def all_heads(model: Model) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         W_O = norm_of(model, block, "ln1_post").after(weights.W_O)
         layers.append((W_Q, W_K, W_V, Norm.of(model).centre(W_O)))
     W_Q, W_K, W_V, W_O = map(torch.cat, zip(*layers, strict=True))
+    for weight in (W_Q, W_K, W_V, W_O):
+        require_finite(model, weight, "heads")
     return W_Q, W_K, W_V, W_O
 
 

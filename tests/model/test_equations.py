@@ -148,7 +148,7 @@ def test_the_model_is_causal(model, unrelated):
 def test_a_hook_that_would_never_run_is_not_silent(model, unrelated, recwarn):
     model.run_with_cache(unrelated[0])
     assert not recwarn
-    with pytest.warns(UserWarning, match="set_use_hook_mlp_in"), model.hooks([("blocks.0.hook_mlp_in", print)]):
+    with pytest.raises(MechiclError, match="set_use_hook_mlp_in"), model.hooks([("blocks.0.hook_mlp_in", print)]):
         model(unrelated[0])
 
 

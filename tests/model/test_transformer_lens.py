@@ -1,5 +1,7 @@
 """TransformerLens's own tools, unchanged, against values worked out another way."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,8 +71,17 @@ def test_head_results_and_the_optional_hooks(model, unrelated, run):
 
 
 def test_the_logit_lens_ends_at_the_logits(model, run):
-    with pytest.warns(UserWarning, match="fold_ln=True"):
-        assert_close(model.unembed(run[1].accumulated_resid(apply_ln=True))[-1], run[0], **CLOSE)
+    assert_close(model.unembed(run[1].accumulated_resid(apply_ln=True))[-1], run[0], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "product", [torch.mul, torch.linalg.vecdot, lambda x, y: x @ y.T, partial(torch.einsum, "nd,nd")]
+)
+def test_a_product_that_would_count_the_final_gain_twice_is_refused(model, unrelated, run, product):
+    right, wrong = map(model.tokens_to_residual_directions, unrelated[2].T)
+    stream, _ = run[1].accumulated_resid(apply_ln=True, pos_slice=-1, return_labels=True)
+    with pytest.raises(mechicl.MechiclError, match="count it twice"):
+        product(stream[-1], right - wrong)
 
 
 def test_factored_matrices(model):
@@ -97,7 +108,6 @@ def test_token_names_round_trip(model, unrelated):
     assert model.to_tokens(names).equal(unrelated[0][:1])
 
 
-@pytest.mark.filterwarnings("error:This result has the final")
 @pytest.mark.parametrize(
     "steps", [["fold_ln"], ["fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases"]]
 )

@@ -1,7 +1,7 @@
 """Every probe on every tiny architecture: it gives a plain reference's value, or refuses.
 
 What is refused is stored in study/results/architectures.json, which fills the table in docs/probes.md. After a change,
-run this file with MECHICL_RECORD=1 and -n0 -m slow, and then python -m study.scripts.tables.
+run this file with MECHICL_RECORD=1 and -n0, and then python -m study.scripts.tables.
 """
 
 import json
@@ -195,7 +195,6 @@ PROBES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES | AWKWARD)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @torch.no_grad()

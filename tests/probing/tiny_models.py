@@ -34,13 +34,27 @@ AWKWARD = {
 def build_anew(name):
     architecture, sizes = (ARCHITECTURES | AWKWARD)[name]
     kind = getattr(transformers, architecture)
-    config = kind.config_class(vocab_size=VOCABULARY, attn_implementation="eager", **sizes)
+    return bridge(_randomised(kind, kind.config_class(vocab_size=VOCABULARY, attn_implementation="eager", **sizes)))
+
+
+def unwrapped(family, **settings):
+    """A Hugging Face model of any family. The same arguments give the same weights."""
+    usual = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, attn_implementation="eager", **_SIZES | usual | settings)
+    return _randomised(transformers.AutoModelForCausalLM.from_config, config)
+
+
+def bridge(module):
+    return build_bridge_from_module(module, type(module).__name__, hf_config=module.config).eval()
+
+
+def _randomised(kind, config):
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         module = kind(config).eval()
         for parameter in module.parameters():
             parameter += 0.15 * torch.randn_like(parameter)
-    return build_bridge_from_module(module, architecture, hf_config=config).eval()
+    return module
 
 
 build = cache(build_anew)

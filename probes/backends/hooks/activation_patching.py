@@ -1,20 +1,19 @@
 """Activation patching with one run of the model for each cell."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from probes.core.checks import Model, ProbeError, holds
+from probes.core.checks import Model, ProbeError, agree, holds, require_finite
 from probes.core.contrast import Sides, Sweep
 from probes.core.model_facts import refusal
+from probes.core.progress import counted
 from probes.core.running import run, watch
 from probes.core.sites import SITES, Cell
 
 
-def patch_cells(model: Model, sides: Sides, site: str, cells: list[Cell], advance: Callable[[int], Any]) -> Sweep:
+def patch_cells(model: Model, sides: Sides, site: str, cells: list[Cell]) -> Sweep:
     base, place = sides.base, SITES[site]
     source_logits, cache = watch(model, sides.source, {place.hook_name(cell.layer) for cell in cells}, at=sides.at)
     base_logits = run(model, base, at=sides.at)
@@ -30,9 +29,8 @@ def patch_cells(model: Model, sides: Sides, site: str, cells: list[Cell], advanc
         return patched
 
     values = []
-    for cell in cells:
+    for cell in counted(cells, "This batch", len(cells)):
         values.append(metric(run(model, base, [(place.hook_name(cell.layer), partial(patch, cell))], at=sides.at)))
-        advance(1)
     return torch.stack(values), metric(base_logits), other(source_logits)
 
 
@@ -51,16 +49,16 @@ def require_patchable(
         works = False
     elif site.startswith("resid"):
         moved = run(model, base, [(name, lambda _: cache[name].clone())], at=at)
-        tolerance = torch.finfo(moved.dtype).eps ** 0.5 * source_logits.abs().amax().clamp(min=1)
-        works = holds((moved - source_logits).abs() <= tolerance)
+        works = agree(moved, source_logits, torch.finfo(moved.dtype).eps ** 0.5)
     elif site in ("q", "k", "v", "pattern"):
         # TransformerLens's compatibility mode turns a pattern of NaN into zeros, so any change to z will do.
         z = SITES["z"].hook_name(layer)
         before, after = (watch(model, base, [z], edits)[1][z] for edits in ([], [(name, lambda x: x * torch.nan)]))
         works = base.is_meta or not holds(before == after) or holds(before == 0)
     elif site == "z" or SITES[site].is_scale:
-        works = not holds(run(model, base, [(name, lambda x: x * torch.nan)]).isfinite()) or base.is_meta
+        works = holds(run(model, base, [(name, lambda x: x * torch.nan)]).isnan().any())
     if not works:
+        require_finite(model, source_logits.amax(dim=-1), "logits")
         raise ProbeError(
             f"On this model, what is written to {name} does not replace that activation: use another site."
         )

@@ -18,15 +18,17 @@ from torch import Tensor
 from probes.backends.edge_sums import EdgeSums
 from probes.backends.hooks.forward import trace_run
 from probes.backends.paired_runs import End, PairedRuns, Receivers, Stream, take
-from probes.core.checks import Model, Unsupported, holds
+from probes.core.checks import Model, Unsupported, holds, largest
 from probes.core.contrast import Sides
+from probes.core.layers import weight_and_bias
 from probes.core.metrics import Metric
-from probes.core.model_facts import is_parallel, key_value_heads, refusal, weight_and_bias
+from probes.core.model_facts import key_value_heads, refusal
 from probes.core.modes import full_precision
 from probes.core.prompts import Prompts
 from probes.core.readers import Reader, readers
 from probes.core.running import Edit, run
 from probes.core.sites import SITES
+from probes.core.structure import is_altered
 from probes.core.weights import for_each_head
 
 _NEED = "Paths and edges need a stream that is the sum of the heads' and MLPs' outputs, each read through a norm"
@@ -39,10 +41,15 @@ _Wrote = Callable[[Reader, list[int], Tensor], Tensor]
 
 class RunsThroughHooks(PairedRuns):
     def __init__(self, model: Model, sides: Sides) -> None:
-        self.model, self.tokens, self.at, self.readers = model, sides.base, sides.at, readers(model)
+        self.model = model
+        self.tokens = sides.base
+        self.at = sides.at
+        self.readers = readers(model)
         self.W_O = [weight_and_bias(block.attn, "O")[0] for block in model.blocks]
         self.base_end, self.base = trace_run(model, sides.base, sides.at)
         self.source_end, self.source = trace_run(model, sides.source, sides.at)
+        if any(sites["z"].shape[2:] != W_O.shape[:2] for sites, W_O in zip(self.base, self.W_O, strict=True)):
+            raise refusal(model, _NEED)
         self.metric, other = sides.metrics(lambda: self.base_end, lambda: self.source_end)
         self.base_value, self.source_value = self.metric(self.base_end), other(self.source_end)
 
@@ -96,24 +103,43 @@ def require_additive_stream(model: Model, prompts: Prompts) -> None:
         # Twins that are alike would pass on any model.
         base = source.flip(1) if source.shape[1] % 2 else source.roll(1, dims=1)
     unused = Metric("log_prob", torch.zeros_like(base[:, :1]))
-    runs = RunsThroughHooks(model, Sides(base, source, unused, unused, True))
-    change, shape = runs.embedding_change, (runs.readers[-1].sources, runs.readers[-1].inputs.stop)
+    _require_twins_meet(RunsThroughHooks(model, Sides(base, source, unused, unused, True)))
+
+
+def checked_runs(model: Model, sides: Sides) -> RunsThroughHooks:
+    """A hook or an adapter may act on some prompts alone, so a model that has one is checked on every batch."""
+    runs = RunsThroughHooks(model, sides)
+    if is_altered(model):
+        with torch.no_grad(), full_precision():
+            _require_twins_meet(runs)
+    return runs
+
+
+def _require_twins_meet(runs: RunsThroughHooks) -> None:
+    change = runs.embedding_change
+    shape = runs.readers[-1].sources, runs.readers[-1].inputs.stop
     sums = EdgeSums(change.new_ones(*shape, 1), np.ones(shape, dtype=bool), change.new_ones(1, len(change)), change)
     try:
         logits = runs.patch_edges(sums), runs.source_end, runs.base_end
     except Unsupported as need:
-        raise refusal(model, str(need)) from None
+        raise refusal(runs.model, str(need)) from None
     found, wanted, start = (x.log_softmax(dim=1) for x in logits)
-    if not holds((found - wanted).abs() <= 1e-2 * (wanted - start).abs().amax() + 1e-5 * runs.base_end.abs().amax()):
-        raise refusal(model, _NEED)
+    tolerance = 1e-2 * largest(wanted - start) + 1e-5 * largest(runs.base_end)
+    if not holds((found == wanted) | ((found - wanted).abs() <= tolerance)):
+        raise refusal(runs.model, _NEED)
 
 
 class _Rerun:
     """One pass over the base's tokens. ``shared`` says whether any key or value may get another input."""
 
     def __init__(self, runs: RunsThroughHooks, read: _Read, wrote: _Wrote, shared: bool = True) -> None:
-        self.model, self.tokens, self.at, self.readers = runs.model, runs.tokens, runs.at, runs.readers
-        self.read, self.wrote, self.heads = read, wrote, runs.model.cfg.n_heads
+        self.model = runs.model
+        self.tokens = runs.tokens
+        self.at = runs.at
+        self.readers = runs.readers
+        self.read = read
+        self.wrote = wrote
+        self.heads = runs.model.cfg.n_heads
         self.copies = self.heads // key_value_heads(self.model) if shared else 1
 
     def __call__(self, start: Stream | None = None) -> Float[Tensor, "row output"]:
@@ -149,8 +175,8 @@ class _Rerun:
         return (rows if norm is None else norm(rows)).unflatten(0, values.shape[1:3])
 
     def _enter(self, reader: Reader, stream: Tensor) -> None:
-        self.stream = self._get(stream)
-        self.inputs, values = self.read(reader, self.stream)
+        self.streams = {"resid_pre": self._get(stream)}
+        self.inputs, values = self.read(reader, self.streams[reader.stream])
         self.normed = self._normed(reader, values) if self.inputs else values
 
     def _project(self, reader: Reader, part: str, activation: Tensor) -> Tensor | None:
@@ -177,12 +203,11 @@ class _Rerun:
         return self._put(self.wrote(reader, self.inputs, z))
 
     def _advance(self, attended: Tensor) -> None:
-        if not is_parallel(self.model):
-            self.stream = self.stream + self._get(attended)
+        self.streams["resid_mid"] = self.streams["resid_pre"] + self._get(attended)
 
     def _enter_mlp(self, reader: Reader, module: object, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """The MLP runs on one copy of the batch, and `_computed` repeats its output."""
-        self.mlp_inputs, values = self.read(reader, self.stream)
+        self.mlp_inputs, values = self.read(reader, self.streams[reader.stream])
         normed = self._normed(reader, values)[0] if self.mlp_inputs else arguments[0][: len(self.tokens)]
         return normed.contiguous(), *arguments[1:]
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from probes.backends.paired_runs import Trace
 from probes.core.checks import Model
-from probes.core.model_facts import has_mlps, is_parallel
+from probes.core.model_facts import has_mlps
 from probes.core.running import watch
 from probes.core.sites import SITES
 
@@ -19,6 +19,5 @@ def trace_run(
     logits, cache = watch(model, tokens, [name for layer in names for name in layer.values()], at=at)
     trace = [{site: cache[name].transpose(0, 1) for site, name in layer.items()} for layer in names]
     for layer in trace:
-        attended = layer.pop("attn_out")
-        layer["resid_mid"] = layer["resid_pre"] if is_parallel(model) else layer["resid_pre"] + attended
+        layer["resid_mid"] = layer["resid_pre"] + layer.pop("attn_out")
     return logits, trace

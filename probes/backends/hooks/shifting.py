@@ -1,8 +1,6 @@
 """Adding changes to one activation, with one run of the model for each."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -11,11 +9,13 @@ from torch import Tensor
 from probes.backends.hooks.activation_patching import require_patchable
 from probes.core.checks import Model, ProbeError, holds
 from probes.core.contrast import Shifts, Sides, Sweep
-from probes.core.running import is_bridge, run, watch
+from probes.core.progress import counted
+from probes.core.running import run, watch
 from probes.core.sites import site_of
+from probes.core.structure import is_bridge
 
 
-def shift(model: Model, sides: Sides, hook: str, shifts: Shifts, advance: Callable[[int], Any]) -> Sweep:
+def shift(model: Model, sides: Sides, hook: str, shifts: Shifts) -> Sweep:
     if is_bridge(model):
         _require_writable(model, hook, sides.base)
     base_logits, old = source_logits, new = watch(model, sides.base, [hook], at=sides.at)
@@ -23,9 +23,8 @@ def shift(model: Model, sides: Sides, hook: str, shifts: Shifts, advance: Callab
         source_logits, new = watch(model, sides.source, [hook], at=sides.at)
     metric, other = sides.metrics(lambda: base_logits, lambda: source_logits)
     values = []
-    for change in shifts.make((new[hook] - old[hook]).flatten(2)):
+    for change in counted(shifts.make((new[hook] - old[hook]).flatten(2)), "This batch", shifts.size):
         values.append(metric(run(model, sides.base, [(hook, partial(_add, change))], at=sides.at)))
-        advance(1)
     return torch.stack(values), metric(base_logits), other(source_logits)
 
 

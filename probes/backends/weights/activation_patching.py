@@ -5,18 +5,20 @@ run resumes there, on the unpatched run's keys and values. Cells that resume at 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from probes.backends.weights.forward import Stream, Trace, WeightsModel, after, end_of
-from probes.backends.weights.resumed_attention import ResumedAttention
+from probes.backends.weights.attention import Attention, Stream
+from probes.backends.weights.block import Block, Sites, after
+from probes.backends.weights.forward import Trace, WeightsModel, end_of
 from probes.core.contrast import Sides, Sweep
+from probes.core.progress import counted
 from probes.core.sites import SITES, Cell
 
 _ROWS_PER_PACK, _WIDTH_OF_PACK = 12_000, 64
@@ -35,12 +37,11 @@ class _Job(NamedTuple):
     """From the first position that the patch changes."""
 
 
-def patch_cells(
-    engine: WeightsModel, sides: Sides, site: str, cells: list[Cell], advance: Callable[[int], Any]
-) -> Sweep:
+def patch_cells(engine: WeightsModel, sides: Sides, site: str, cells: list[Cell]) -> Sweep:
     keep = ("q", "pattern", "z") if site in ("q", "k", "v", "pattern") else (site,)
-    base, source = engine.trace(sides.base, keep), engine.trace(sides.source, keep)
-    return sweep(engine, sides, base, source, _changes(engine, base, source, site, cells), len(cells), advance)
+    base = engine.trace(sides.base, keep)
+    source = engine.trace(sides.source, keep)
+    return sweep(engine, sides, base, source, _changes(engine, base, source, site, cells), len(cells))
 
 
 def sweep(
@@ -50,31 +51,30 @@ def sweep(
     source: Trace,
     changes: Iterable[Change],
     cells: int,
-    advance: Callable[[int], Any],
 ) -> Sweep:
     """The metric after each of the ``changes``, which must come in the order of their stages."""
+    end = end_of(base)
     metric, other = sides.metrics(
-        *(partial(engine.logits_at, sides.base_metric, end_of(run)) for run in (base, source))
+        partial(engine.logits_at, sides.base_metric, end), partial(engine.logits_at, sides.base_metric, end_of(source))
     )
-    end, attention, reach = end_of(base), ResumedAttention(engine, base), metric.reach
+    reach = metric.reach
+    pasts = [block.attention.past(sites["k"], sites["v"]) for block, sites in zip(engine.blocks, base, strict=True)]
     values = (unpatched := engine.outcome(metric, end)).repeat(cells, 1)
     limit = _ROWS_PER_PACK * (min(1, max(1 / 8, _WIDTH_OF_PACK / end.shape[-1])) if values.is_cpu else 16)
     waiting: dict[int, list[_Job]] = defaultdict(list)
 
     def flush(jobs: list[_Job]) -> None:
-        ends = _finish(engine, attention, jobs, reach).unflatten(1, (len(jobs), -1))
+        ends = _finish(engine.blocks, pasts, jobs, reach).unflatten(1, (len(jobs), -1))
         ends = after(end[-reach:, None].expand(-1, len(jobs), -1, -1), ends).transpose(0, 1)
         for job, row in zip(jobs, engine.measure(metric, ends), strict=True):
             values[job.cell] = row
-        advance(len(jobs))
         jobs.clear()
 
-    for index, (stage, stream, offset, change) in enumerate(changes):
+    for index, (stage, stream, offset, change) in enumerate(counted(changes, "This batch", cells)):
         first = _first_changed(change)
         # Past the last attention, only the measured positions reach the logits.
-        heard = len(stream) - reach if stage >= 2 * engine.layers - 1 else 0
+        heard = len(stream) - reach if stage >= 2 * len(engine.blocks) - 1 else 0
         if first is None or offset + len(change) <= heard:
-            advance(1)
             continue
         start = max(heard, offset + first)
         patched = stream[start:].clone()
@@ -89,20 +89,22 @@ def sweep(
 
 
 def _finish(
-    engine: WeightsModel, attention: ResumedAttention, jobs: list[_Job], reach: int
+    blocks: list[Block], pasts: list[Tensor], jobs: list[_Job], reach: int
 ) -> Float[Tensor, "late run d_model"]:
     """Runs jobs of one length to the end. Each joins at its own stage, so they must come in that order."""
-    stream, last = jobs[0].stream[:, :0], 2 * engine.layers
-    for stage in range(jobs[0].stage, last + 1):
-        if joining := [job.stream[-len(stream) :] for job in jobs if job.stage == stage]:
-            stream = torch.cat([stream, *joining], dim=1)
-        if stage % 2:
-            stream = stream if engine.parallel else engine.add_mlp(stage // 2, stream)
-        elif stage < last:
-            entering, stream = stream, attention.add(stage // 2, stream, reach if stage == last - 2 else len(stream))
-            if engine.parallel and engine.mlps:
-                stream = engine.add_mlp(stage // 2, stream, engine.neurons(stage // 2, entering[-len(stream) :]))
-    return stream[-reach:]
+
+    def joined(stage: int, stream: Tensor) -> Tensor:
+        joining = [job.stream[-len(stream) :] for job in jobs if job.stage == stage]
+        return torch.cat([stream, *joining], dim=1) if joining else stream
+
+    stream = jobs[0].stream[:, :0]
+    for layer in range(jobs[0].stage // 2, len(blocks)):
+        entering = stream = joined(2 * layer, stream)
+        if stream.shape[1]:
+            kept = reach if layer == len(blocks) - 1 else len(stream)
+            stream = blocks[layer].add_attention(stream, pasts[layer], kept)
+        stream = blocks[layer].add_mlp(entering, joined(2 * layer + 1, stream))
+    return joined(2 * len(blocks), stream)[-reach:]
 
 
 def _first_changed(change: Stream) -> int | None:
@@ -115,9 +117,9 @@ def _first_changed(change: Stream) -> int | None:
 
 def landing(engine: WeightsModel, site: str, layer: int) -> tuple[str, int]:
     """Where a change at this site first reaches the stream, and the stage that follows."""
-    point = {"attn_out": "resid_mid", "mlp_out": "resid_post", "neuron": "resid_post"}.get(site, site)
-    point = "resid_mid" if SITES[site].unit == "head" else point
-    point = "resid_post" if engine.parallel and point == "resid_mid" else point
+    point = {"mlp_out": "resid_post", "neuron": "resid_post"}.get(site, site)
+    if site == "attn_out" or SITES[site].unit == "head":
+        point = engine.blocks[layer].after_attention
     return point, 2 * layer + ("resid_pre", "resid_mid", "resid_post").index(point)
 
 
@@ -131,28 +133,30 @@ def read(trace: Trace, site: str, layer: int, at: slice = slice(None)) -> Tensor
 
 def _changes(engine: WeightsModel, base: Trace, source: Trace, site: str, cells: list[Cell]) -> Iterator[Change]:
     for (layer, position), group in groupby(cells, key=lambda cell: cell[:2]):
+        block = engine.blocks[layer]
         old, new = base[layer], source[layer]
-        at, offset = Cell(layer, position, None).where[0], position or 0
+        at = Cell(layer, position, None).where[0]
+        offset = position or 0
         point, stage = landing(engine, site, layer)
         if SITES[site].unit == "head":
-            z = new["z"][at] if site == "z" else _redo(engine, old, new, site, at)[offset:]
+            z = new["z"][at] if site == "z" else _redo(block.attention, old, new, site, at)[offset:]
             heads = z - old["z"][offset : offset + len(z)]
-            W_O, sharing = engine.attention[layer].W_O, engine.sharing if site in ("k", "v") else 1
+            sharing = block.attention.sharing if site in ("k", "v") else 1
             for cell in group:
                 own = slice((cell.unit or 0) * sharing, ((cell.unit or 0) + 1) * sharing)
-                yield stage, old[point], offset, heads[:, :, own].flatten(2) @ W_O[own].flatten(0, 1)
+                yield stage, old[point], offset, heads[:, :, own].flatten(2) @ block.W_O[own].flatten(0, 1)
         elif site == "neuron":
             neurons = new[site][at] - old[site][at]
             for cell in group:
-                yield stage, old[point], offset, neurons[:, :, cell.unit, None] * engine.mlps[layer].W_out[cell.unit]
+                yield stage, old[point], offset, neurons[:, :, cell.unit, None] * block.W_out[cell.unit]
         else:
             yield stage, old[point], offset, read(source, site, layer, at) - read(base, site, layer, at)
 
 
-def _redo(engine: WeightsModel, old: dict[str, Tensor], new: dict[str, Tensor], site: str, at: slice) -> Tensor:
+def _redo(attention: Attention, old: Sites, new: Sites, site: str, at: slice) -> Tensor:
     """Every head's z with its own q, k, v or pattern patched. Heads do not interact, so one pass serves them all."""
     parts = old | {site: old[site].clone()}
     where = (..., at) if site == "pattern" else at
     parts[site][where] = new[site][where]
-    pattern = engine.pattern(parts["q"], parts["k"]) if site in ("q", "k") else parts["pattern"]
-    return engine.mix(pattern, parts["v"])
+    pattern = attention.pattern(parts["q"], parts["k"]) if site in ("q", "k") else parts["pattern"]
+    return attention.mix(pattern, parts["v"])

@@ -3,9 +3,6 @@
 As in activation patching, each run resumes at the hook's layer and at the first position that changes.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 from jaxtyping import Float
 from torch import Tensor
 
@@ -14,39 +11,31 @@ from probes.backends.weights.forward import WeightsModel
 from probes.core.contrast import Shifts, Sides, Sweep
 from probes.core.sites import site_of
 
+_LINEAR = ("resid_pre", "resid_mid", "resid_post", "z", "neuron", "attn_out", "mlp_out")
+
 
 def reaches(hook: str) -> bool:
     """Whether a change there is a linear change to the stream."""
     place = site_of(hook)
-    return place is not None and place[0] in (
-        "resid_pre",
-        "resid_mid",
-        "resid_post",
-        "z",
-        "neuron",
-        "attn_out",
-        "mlp_out",
-    )
+    return place is not None and place[0] in _LINEAR
 
 
-def shift(engine: WeightsModel, sides: Sides, hook: str, shifts: Shifts, advance: Callable[[int], Any]) -> Sweep:
+def shift(engine: WeightsModel, sides: Sides, hook: str, shifts: Shifts) -> Sweep:
     place = site_of(hook)
     assert place is not None
     site, layer = place
     base = engine.trace(sides.base, (site,))
     source = base if sides.source is sides.base else engine.trace(sides.source, (site,))
-    (point, stage), difference = (
-        landing(engine, site, layer),
-        (read(source, site, layer) - read(base, site, layer)).flatten(2),
-    )
+    point, stage = landing(engine, site, layer)
+    difference = (read(source, site, layer) - read(base, site, layer)).flatten(2)
 
     def written(change: Float[Tensor, "position episode width"]) -> Float[Tensor, "position episode d_model"]:
         if site == "z":
-            return change @ engine.attention[layer].W_O.flatten(0, 1)
-        return change @ engine.mlps[layer].W_out if site == "neuron" else change
+            return change @ engine.blocks[layer].W_O.flatten(0, 1)
+        return change @ engine.blocks[layer].W_out if site == "neuron" else change
 
     changes = (
         (stage, base[layer][point], 0, written(change.transpose(0, 1).to(difference)))
         for change in shifts.make(difference.transpose(0, 1))
     )
-    return sweep(engine, sides, base, source, changes, shifts.size, advance)
+    return sweep(engine, sides, base, source, changes, shifts.size)
