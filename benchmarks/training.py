@@ -115,7 +115,7 @@ def time_to_icl(config: Config, device: torch.device) -> str:
     trainer = Trainer(config, RunInputs(config).prepare(device), device)
     while trainer.step < config.steps:
         trainer.advance()
-        if trainer.step % config.eval_every == 0 and trainer.record()["icl_two_choice"] >= 0.8:
+        if trainer.step % config.eval_every == 0 and trainer.record()["icl_middle_two_choice"] >= 0.8:
             return f"step {trainer.step}, after {now(device) - began:.0f} s, peak {peak_gigabytes(device):.2f} GB"
     return f"not reached in {config.steps} steps"
 

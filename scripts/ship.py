@@ -17,7 +17,7 @@ from mechicl.runs.matching import origin
 from mechicl.runs.storage import read_tensors, write_tensors
 from mechicl.shipped import SHIPPED
 from mechicl.studies.accuracy.study import measure_accuracy
-from mechicl.sweeps.predictions import THE_CURE
+from mechicl.sweeps.conditions import THE_CURE
 from mechicl.task.images.pixel_bank import first_ids
 from mechicl.training.logs import save_curves
 from mechicl.training.pretrain import embed_all
@@ -65,9 +65,6 @@ _CURE = """
 _BESIDE_THE_PAPER = """
 At this α the paper reports two-choice ICL of 0.88 under labels 0 and 1. Its IWL is 0.94 on the ten commonest classes,
 and near 0 on the rest. [Findings](../../study/README.md) sets the two models side by side.
-"""
-_REBUILT = """
-At step {step:,} the run went on from its weights alone, and Adam's moments were rebuilt at a rate of zero.
 """
 
 # For each setting in which a run may leave the paper preset: what to say if it does.
@@ -124,14 +121,6 @@ def departures(config: Config) -> str:
     return "\n".join([*lines, "", rest, "weights and the shape of its schedule."])
 
 
-def long_run_notes(name: str, config: Config) -> str:
-    """Empty for any model but the paper's 12 layers."""
-    if not (config.joint and config.layers == 12):
-        return ""
-    steps = [row.get("moments_rebuilt_at") for row in RunFolder.find(name).read_metrics()]
-    return _BESIDE_THE_PAPER + "".join(_REBUILT.format(step=step) for step in steps if step)
-
-
 def card(name: str, config: Config) -> str:
     model, changed = load(name), changes(config, "paper-28" if config.joint else "quick")
     if config.encoder:
@@ -147,7 +136,7 @@ def card(name: str, config: Config) -> str:
         command=f"python -m mechicl.train {'--preset paper-28 ' if config.joint else ''}{flags} --out runs/{name}",
         curve=curve if config.joint else "",
         table="\n".join(f"| {' | '.join(row)} |" for row in rows),
-        beside_the_paper=long_run_notes(name, config),
+        beside_the_paper=_BESIDE_THE_PAPER if config.joint and config.layers == 12 else "",
         episodes=_EPISODES,
         episode_seed=_SEED,
         departures=departures(config),

@@ -15,11 +15,13 @@ import torch
 
 from mechicl.config import Config
 from mechicl.errors import MechiclError
+from mechicl.runs import upgrade
 from mechicl.runs.images import StoredImages
 from mechicl.runs.storage import PARTIAL, read_json, read_some, write_bytes, write_json
 from mechicl.runs.version import FORMAT
 from mechicl.shipped import SHIPPED, shipped_names
 from mechicl.system import as_text, check_writable, command_line, locked
+from mechicl.task.images.reading import Reading
 from mechicl.task.layout import Layout
 
 _LOCK = ".lock"
@@ -106,17 +108,9 @@ class RunFolder:
             )
         return StoredImages.load(path)
 
-    def data_format(self) -> int:
-        """Where the images do not record it: format 1 had no ``ink`` setting, and a borrower reads as its lender."""
-        if recorded := read_some(self.images_file, "counts")[1].get("data_format"):
-            return int(recorded)
-        settings = read_json(self.config_file)["config"]
-        if "ink" not in settings:
-            return 1
-        lender = settings["encoder"]
-        if lender in shipped_names() or (lender and RunFolder(Path(lender)).config_file.is_file()):
-            return RunFolder.find(lender).data_format()
-        return 2
+    def reading(self) -> Reading:
+        """The rules by which its image files became classes."""
+        return upgrade.reading(upgrade.data_format(self.path))
 
     def write_classes(self, names: Sequence[str], layout: Layout) -> None:
         """For the user to read: which folder each class shows, and under which output."""
@@ -128,25 +122,30 @@ class RunFolder:
             table.writerow([FORMAT, index, label, as_text(names[character]), transform, held_out])
         write_bytes(self.path / "classes.csv", text.getvalue().encode(errors="replace"))
 
-    def write_config(self, config: Config, images: str = "images.safetensors", functions: object = None) -> None:
-        extra = {"functions": functions} if functions else {}
-        write_json(self.config_file, {"images": images, "config": asdict(config)} | extra)
+    def write_config(self, config: Config, images: str = "images.safetensors", **records: object) -> None:
+        """``records`` are further keys. Empty ones are left out."""
+        kept = {name: value for name, value in records.items() if value}
+        write_json(self.config_file, {"images": images, "config": asdict(config)} | kept)
 
     def functions(self) -> dict[str, Any]:
         """What is recorded of the Python functions that the run was given. ``docs/formats.md`` has the keys."""
-        return {"clamps": [], "evaluations": []} | read_json(self.config_file).get("functions", {})
+        stored = read_json(self.config_file).get("functions", {})
+        return {"clamps": [], "clamped_logits": [], "evaluations": []} | upgrade.functions(stored)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """The state holds the rows too, so a file that was cut off or lost costs nothing."""
         try:
-            return [json.loads(line) for line in self.metrics_file.read_text(encoding="utf-8-sig").splitlines() if line]
+            lines = self.metrics_file.read_text(encoding="utf-8-sig").splitlines()
+            rows = [json.loads(line) for line in lines if line]
         except (FileNotFoundError, ValueError) as error:
-            if (rows := read_some(self.state_file, "adam.loss_sum")[1].get("rows")) is None:
+            notes = read_some(self.state_file, "adam.loss_sum")[1]
+            if "rows" not in notes:
                 raise MechiclError(f"{self.metrics_file} is missing or cut off: restore it from a copy.") from error
-            return [{"format": FORMAT} | row for row in rows]
+            rows = notes["rows"]
+        return upgrade.metrics_rows(rows, self.metrics_file)
 
     def write_metrics(self, rows: list[dict[str, Any]]) -> None:
-        write_bytes(self.metrics_file, "".join(json.dumps({"format": FORMAT} | row) + "\n" for row in rows).encode())
+        write_bytes(self.metrics_file, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def require_unused(self, argument: str = "--out", resume: str = "") -> None:
         """The arguments are the caller's words for the folder, and for continuing a run."""

@@ -86,7 +86,7 @@ def _open(
             stacklevel=4,
         )
     if data is not None:
-        characters = load_characters(replace(stored.config, data=str(data)), stored.folder.data_format())
+        characters = load_characters(replace(stored.config, data=str(data)), stored.folder.reading())
         if characters.fingerprint != stored.images.fingerprint:
             raise MechiclError(
                 f"{data} is not the data that {name} was trained on, which was {stored.config.data}: give that."
@@ -98,7 +98,8 @@ def _open(
 def model_of(stored: Checkpoint, name: str) -> HookedModel:
     weights = {key: value for key, value in stored.weights.items() if key != POSITION_CODE}
     model = assemble(weights, stored.config, stored.images, name)
-    model.steps_trained, model.data_format = stored.steps, stored.folder.data_format()
+    model.steps_trained = stored.steps
+    model.data_format = stored.folder.reading().data_format
     model.embed.centred = stored.notes.get("centred", False)
     if POSITION_CODE in stored.weights:
         model._position_code.copy_(stored.weights[POSITION_CODE])

@@ -7,6 +7,7 @@ from typing import Any
 from mechicl.config import CHECKPOINTS, Config
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights
+from mechicl.runs import upgrade
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.runs.storage import read_some
@@ -25,10 +26,9 @@ def read_matching(folder: RunFolder) -> tuple[Config, StoredImages]:
     config, images = folder.read_config(), folder.read_images()
     encoder, notes = read_some(folder.state_file, "network.encoder.")
     check_origin(folder, config, images, notes)
-    # Files without the note still hold the encoder that the images were made with.
     if config.joint:
         encoder = read_some(folder.snapshot_file(0), "encoder.")[0]
-    if "images" not in notes and not all(value.equal(images.encoder[name]) for name, value in encoder.items()):
+    if upgrade.has_other_encoder(notes, encoder, images.encoder):
         raise _mixed(folder.images_file)
     return config, images
 

@@ -35,12 +35,12 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_bytes(path, (json.dumps({"format": FORMAT} | content, indent=2) + "\n").encode())
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise _damaged(path) from error
-    return _versioned(content, path)
+    return _versioned(content, path, newest)
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
@@ -84,10 +84,10 @@ def digest_of(tensors: dict[str, Tensor], notes: object) -> str:
     return digest.hexdigest()
 
 
-def _versioned(content: Any, path: Path) -> dict[str, Any]:
+def _versioned(content: Any, path: Path, newest: int = FORMAT) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise _damaged(path)
-    check_format(content["format"], path)
+    check_format(content["format"], path, newest)
     return content
 
 

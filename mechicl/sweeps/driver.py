@@ -9,10 +9,10 @@ from tqdm import tqdm
 
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
-from mechicl.sweeps.earlier_releases import as_begun, require_one_initialisation
+from mechicl.runs import upgrade
 from mechicl.sweeps.executors import Executor
 from mechicl.sweeps.own_metrics import Metrics, measure_own
-from mechicl.sweeps.plan import Run
+from mechicl.sweeps.plan import Run, key_of
 from mechicl.sweeps.store import Store
 from mechicl.sweeps.tables import Tables, record
 from mechicl.system import check_writable
@@ -33,7 +33,6 @@ def run_sweep(
     before = Tables.read(results).runs
     executor.check([run.config for run in runs])
     runs = as_begun(fit_to_data(runs, store), store)
-    require_one_initialisation(runs, store)
     if dropped := (before.study.isin({run.study for run in runs}) & ~before.run.isin({run.key for run in runs})).sum():
         say(f"This replaces {dropped} rows of {results / 'runs.csv'}, whose runs stay. Other --results keep both.")
     failed = _complete(runs, store, executor, results)
@@ -51,6 +50,7 @@ def fit_to_data(runs: list[Run], store: Store) -> list[Run]:
         by_source[store.characters_file(run.config)].append(run)
     notices, configs = [], {}
     for group in by_source.values():
+        store.require_same_data(group[0].config)
         characters = store.characters(group[0].config)
         fits = [fitted(run.config, characters, run.given) for run in group]
         # The runs on one data set hold out the same characters, or conditions would differ in more than their settings.
@@ -67,6 +67,14 @@ def fit_to_data(runs: list[Run], store: Store) -> list[Run]:
     for notice in filter(None, dict.fromkeys(notices)):
         say(notice)
     return [replace(run, config=configs[run]) for run in runs]
+
+
+def as_begun(runs: list[Run], store: Store) -> list[Run]:
+    """With the settings that the stored runs have, where an earlier release began the sweep."""
+    planned = [run.config for run in runs]
+    given = [run.given for run in runs]
+    configs = upgrade.sweep_configs(store.path, planned, given, lambda config: store.folder(key_of(config)).path)
+    return [replace(run, config=config) for run, config in zip(runs, configs, strict=True)]
 
 
 def _complete(runs: list[Run], store: Store, executor: Executor, results: Path) -> dict[Run, str]:

@@ -25,7 +25,7 @@ def with_dynamics(study: Tables) -> pd.DataFrame:
         above = curve.icl_rare_full >= ICL_FADES
         events = {
             "steps_to_icl": curve.icl_rare_two_choice >= ICL_APPEARS,
-            "steps_to_middle_icl": curve.get("icl_middle_two_choice", curve.icl_rare_two_choice) >= ICL_APPEARS,
+            "steps_to_middle_icl": curve.icl_middle_two_choice >= ICL_APPEARS,
             "steps_to_loss": curve.loss <= CLAMP_LOSS,
             "steps_to_fade": curve.step > curve.step[above].max(),
         }

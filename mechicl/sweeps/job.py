@@ -1,5 +1,6 @@
 """One run of a sweep, as the process that submitit starts carries it out."""
 
+import math
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ from mechicl.model.cost import flops_per_step, parameters
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.matching import read_matching
 from mechicl.runs.storage import write_bytes, write_json
+from mechicl.runs.version import METRICS_FORMAT
 from mechicl.sweeps.plan import key_of
 from mechicl.sweeps.store import Store
 from mechicl.system import locked
@@ -39,8 +41,6 @@ _MORE_EPISODES = 4
 @dataclass(frozen=True)
 class Job:
     """Calling it again continues the run, so a requeued job needs no state of its own.
-
-    Queued jobs are pickles, so this class and those of its fields must keep their import paths.
 
     ``gpus`` is a local job's CUDA_VISIBLE_DEVICES, which submitit would blank. Slurm sets its own. ``driver`` is a
     lock that the process which started a local job holds for as long as it lives.
@@ -102,7 +102,9 @@ class Job:
             status = "finished"
         except Diverged:
             status = "diverged"
-        write_json(self.store.summary_file(key), {"status": status} | _summarise(folder, device))
+        write_json(
+            self.store.summary_file(key), {"format": METRICS_FORMAT, "status": status} | _summarise(folder, device)
+        )
 
 
 def _stop_after(driver: Path) -> None:
@@ -115,17 +117,15 @@ def _summarise(folder: RunFolder, device: torch.device) -> dict[str, Any]:
     config, images = read_matching(folder)
     trainer = Trainer(config, images, device)
     seconds = trainer.restore(folder.state_file)
-    network, sampler, episodes = trainer.network, trainer.sampler, _MORE_EPISODES * config.eval_episodes
-    bands = [
-        {"first_rank": ranks[0], "last_rank": ranks[1]} | accuracies(network, sampler, "icl", evaluation, episodes)
-        for ranks, evaluation in icl_by_band(sampler.layout).items()
-    ]
-    for band in bands:
-        # The classes that own the band's labels.
-        first, last = (-(-int(band[end]) // config.labels_per_class) for end in ("first_rank", "last_rank"))
-        band["iwl_band_full"] = accuracies(network, sampler, "iwl", Evaluation("iwl", (first, last)), episodes)[
-            "iwl_full"
-        ]
+    network = trainer.network
+    sampler = trainer.sampler
+    episodes = _MORE_EPISODES * config.eval_episodes
+    bands = []
+    for (first, last), icl in icl_by_band(sampler.layout).items():
+        owners = math.ceil(first / config.labels_per_class), math.ceil(last / config.labels_per_class)
+        recall = accuracies(network, sampler, "iwl_band", Evaluation("iwl", owners), episodes)
+        copying = accuracies(network, sampler, "icl_band", icl, episodes)
+        bands.append({"first_rank": first, "last_rank": last, **copying, "iwl_band_full": recall["iwl_band_full"]})
     metrics = measure(network, sampler, episodes)
     for name, evaluation in (("icl_commonest_pair", COMMONEST_PAIR), ("icl_untrained", Evaluation("icl", UNTRAINED))):
         metrics |= accuracies(network, sampler, name, evaluation, episodes)

@@ -21,8 +21,6 @@ _TAKEN = (
     "parameters",
     "flops",
     "episodes",
-    "iwl_common",
-    "iwl_rare",
     *(each.name for each in fields(Config)),
 )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mechicl.config import LISTS, Config
 from mechicl.errors import MechiclError, nearest
-from mechicl.sweeps.predictions import Settings
+from mechicl.sweeps.conditions import Settings
 from mechicl.sweeps.studies import Study, grid, recipe, studies
 from mechicl.training.settings import SCHEDULE, configured
 

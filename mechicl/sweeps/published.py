@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from mechicl.sweeps.predictions import Settings
+from mechicl.sweeps.conditions import Settings
 from mechicl.sweeps.studies import grid
 
 _ICL = "icl_01_two_choice"
@@ -14,7 +14,7 @@ _CLASSES = grid(classes=(100, 1600, 12_800))
 _SKEWS = grid(alpha=(0.0, 0.5, 1.0, 1.5, 2.0, 3.0))
 _USUAL: dict[str, Any] = {"architecture": "transformer", "classes": 1600, "p_bursty": 0.9, "exemplars": 20}
 _USUAL |= {"labels_per_class": 1} | dict.fromkeys(("alpha", "noise", "supports", "p_repeat", "p_relabel"), 0)
-# A table of an earlier release lacks these columns, or has empty cells in them.
+# A missing column or an empty cell means the default.
 _USUAL_IF_GIVEN = {"pairs": (8,), "clamp": ("", "none")}
 
 CLAMP_LOSS = 0.35
@@ -23,8 +23,11 @@ CLAMP_SEQUENCES = {"none": 290_000, "previous-token": 195_000, "copy": 35_000, "
 
 # For each study: a column of the tables, the conditions, and the value of each.
 _PUBLISHED: dict[str, list[tuple[str, list[Settings], Sequence[float]]]] = {
-    "burstiness": [(_ICL, _BURSTINESS, (0.50, 0.54, 0.68, 0.77)), ("iwl_rare", _BURSTINESS, (0.91, 0.79, 0.25, 0))],
-    "classes": [(_ICL, _CLASSES, (0.50, 0.67, 0.93)), ("iwl_rare", _CLASSES, (1, 0.26, 0))],
+    "burstiness": [
+        (_ICL, _BURSTINESS, (0.50, 0.54, 0.68, 0.77)),
+        ("iwl_rare_full", _BURSTINESS, (0.91, 0.79, 0.25, 0)),
+    ],
+    "classes": [(_ICL, _CLASSES, (0.50, 0.67, 0.93)), ("iwl_rare_full", _CLASSES, (1, 0.26, 0))],
     "labels": [(_ICL, grid(labels_per_class=(1, 2, 5, 10)), (0.75, 0.87, 0.88, 0.88))],
     "variation": [
         (
@@ -35,7 +38,7 @@ _PUBLISHED: dict[str, list[tuple[str, list[Settings], Sequence[float]]]] = {
     ],
     "zipf": [
         (_ICL, _SKEWS, (0.73, 0.84, 0.88, 0.50, 0.50, 0.50)),
-        ("iwl_common", _SKEWS, (0.04, 0.13, 0.94, 1, 1, 0.74)),
+        ("iwl_common_full", _SKEWS, (0.04, 0.13, 0.94, 1, 1, 0.74)),
     ],
     "architecture": [(_ICL, grid(architecture=("lstm", "rnn")), (0.50, 0.50))],
 }

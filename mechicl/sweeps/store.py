@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from mechicl.config import Config
+from mechicl.config import NAMED_SOURCES, Config
 from mechicl.errors import MechiclError
+from mechicl.runs import upgrade
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.storage import read_json, read_tensors, write_json, write_tensors
+from mechicl.runs.version import METRICS_FORMAT
 from mechicl.sweeps.plan import key_of
 from mechicl.system import locked
 from mechicl.task.images.characters import Characters
-from mechicl.task.images.sources import glyph_count
+from mechicl.task.images.sources import glyph_count, is_at_hand, load_characters
 from mechicl.training.inputs import RunInputs, characters_for
 from mechicl.training.settings import SCHEDULE
 
@@ -54,7 +56,8 @@ class Store:
         return self.logs / f"{key}.error"
 
     def summary(self, key: str) -> dict[str, Any] | None:
-        return read_json(path) if (path := self.summary_file(key)).exists() else None
+        path = self.summary_file(key)
+        return upgrade.summary(read_json(path, METRICS_FORMAT)) if path.exists() else None
 
     def step(self, key: str) -> int:
         """How far a run has come, by its last row of metrics."""
@@ -101,7 +104,21 @@ class Store:
             facts = {"fingerprint": found.fingerprint, "data_format": found.data_format}
             _made(path, lambda path: write_tensors(path, tensors, facts))
         tensors, notes = read_tensors(path)
-        return Characters(tensors["pixels"], tensors["counts"], notes["fingerprint"], (), notes.get("data_format", 2))
+        data_format = upgrade.data_formats_of_characters(notes)[0]
+        return Characters(tensors["pixels"], tensors["counts"], notes["fingerprint"], (), data_format)
+
+    def require_same_data(self, config: Config) -> None:
+        """Runs are known by their settings, which hold only the path of the data. It need not be there any longer."""
+        path = self.characters_file(config)
+        if config.data in NAMED_SOURCES or not path.exists() or not is_at_hand(config.data):
+            return
+        notes = read_tensors(path)[1]
+        readings = map(upgrade.reading, upgrade.data_formats_of_characters(notes))
+        if not any(load_characters(config, reading).fingerprint == notes["fingerprint"] for reading in readings):
+            raise MechiclError(
+                f"The images in {config.data} have changed since the sweep in {self.path} read them, and its results "
+                "are of the earlier ones: give another --out, or put those images back."
+            )
 
     def encoder_file(self, config: Config) -> Path:
         return self._input("encoder", config, _AFTER_ENCODER)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mechicl.config import PRESETS, Config
-from mechicl.sweeps.predictions import CURE, CURE_LONG, CURE_PAPER, LESSONS, LESSONS_12L, Settings, conditions
+from mechicl.sweeps.conditions import CURE_ARMS, CURE_PAPER_ARMS, THE_CURE, Settings, copy_episodes
 
 _SEARCH_RATES, _SEARCH_WARMUPS = (1e-5, 0.1), (1, 10_000)
 # The recipe of omniglot-paper-28.
@@ -119,32 +119,32 @@ def studies(preset: str) -> dict[str, Study]:
         ),
         "lessons": Study(
             "the selection failure: whether each label must learn its own copy, and from which episodes",
-            conditions(LESSONS),
+            copy_episodes(layers=2),
             {} if smoke else {"init_from": "omniglot-paper-28"} | more_steps,
             later=True,
         ),
         "lessons-12l": Study(
             "the same question of the paper's 12 layers",
-            conditions(LESSONS_12L),
+            copy_episodes(layers=12),
             {"layers": 12} if smoke else {"init_from": "omniglot-paper-12l"} | more_steps,
             later=True,
         ),
         "cure": Study(
             "the selection failure: which change to the labels' weights prevents it in training",
-            conditions(CURE),
+            list(CURE_ARMS.values()),
             borrowing | ({"steps": 8000, "eval_every": 500} if quick else {}),
             later=True,
         ),
         "cure-long": Study(
             "whether the cure lasts through five times the steps",
-            conditions(CURE_LONG),
+            [THE_CURE],
             borrowing | ({"steps": 40_000, "eval_every": 2000} if quick else {}),
             seeds=1,
             later=True,
         ),
         "cure-paper": Study(
             "whether the cure holds in omniglot-paper-28's recipe, whose encoder trains too",
-            conditions(CURE_PAPER),
+            list(CURE_PAPER_ARMS.values()),
             {} if smoke else _PAPER_28,
             seeds=1,
             later=True,

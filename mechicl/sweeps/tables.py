@@ -9,18 +9,13 @@ import pandas as pd
 
 from mechicl.config import CHECKPOINTS, Config
 from mechicl.errors import MechiclError
+from mechicl.runs import upgrade
 from mechicl.runs.storage import write_bytes
-from mechicl.runs.version import FORMAT, check_format
+from mechicl.runs.version import METRICS_FORMAT, check_format
 from mechicl.sweeps.plan import Run, as_value
 from mechicl.sweeps.store import Store
 from mechicl.system import as_text, locked
-from mechicl.training.monitor import with_band_names
 
-_SCORINGS = ("two_choice", "full", "outside")
-# The first release's names, which the tables still have. There icl_SCORING is not what it is in metrics.jsonl.
-_RELEASED = {f"icl_{scoring}": f"icl_rare_{scoring}" for scoring in _SCORINGS}
-_RELEASED |= {"iwl_common": "iwl_common_full", "iwl_rare": "iwl_rare_full"}
-_RELEASED_IN_BANDS = {f"icl_{scoring}": f"icl_band_{scoring}" for scoring in _SCORINGS}
 _SECONDS_TO_WAIT = 30
 _NEEDED = {"runs": ("study", "condition", "seed"), "curves": ("step",), "bands": ("first_rank", "last_rank")}
 
@@ -35,9 +30,7 @@ class Tables:
 
     @classmethod
     def read(cls, folder: Path) -> "Tables":
-        return cls(
-            **{name: _with_clear_names(name, _read(folder / f"{name}.csv", needed)) for name, needed in _NEEDED.items()}
-        )
+        return cls(_read(folder, "runs"), _read(folder, "curves"), _read(folder, "bands"))
 
     def of(self, study: str) -> "Tables":
         """One study's rows, with each run's settings beside its curves and bands."""
@@ -59,20 +52,20 @@ def record(runs: list[Run], store: Store, folder: Path) -> None:
         rows["runs"].append(_row(run, summary))
         if run.key not in seen:
             seen.add(run.key)
-            rows["curves"] += [{"run": run.key} | _renamed(row) for row in store.folder(run.key).read_metrics()]
+            rows["curves"] += [{"run": run.key} | _rounded(row) for row in store.folder(run.key).read_metrics()]
             rows["bands"] += [{"run": run.key} | band for band in summary["bands"]]
     if not seen:
         return
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / ".lock", _SECONDS_TO_WAIT, "writing these tables"):
-        old, new = Tables.read(folder), {name: pd.DataFrame(rows[name]).assign(format=FORMAT) for name in rows}
-        new["bands"] = _with_clear_names("bands", new["bands"])
+        old = Tables.read(folder)
+        new = {name: pd.DataFrame(rows[name]).assign(format=METRICS_FORMAT) for name in rows}
         others = old.runs[~old.runs.study.isin(new["runs"].study)]
         for name in ("curves", "bands"):
             table = getattr(old, name)
             _write(folder / f"{name}.csv", table[table.run.isin(set(others.run) - seen)], new[name], "run")
         _write(folder / "runs.csv", others, new["runs"], "study")
-        combined = across_seeds(Tables.read(folder).runs).assign(format=FORMAT)
+        combined = across_seeds(Tables.read(folder).runs).assign(format=METRICS_FORMAT)
         _write(folder / "conditions.csv", combined[:0], combined, "study")
 
 
@@ -81,24 +74,16 @@ def _row(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
     settings = {key: as_value(key, value) for key, value in asdict(run.config).items()}
     settings |= {key: as_text(Path(settings[key]).name) for key in ("data", *CHECKPOINTS)}
     costs = {name: summary[name] for name in ("steps", "seconds", "parameters", "flops", "episodes")}
-    return names | settings | costs | _renamed(summary["metrics"]) | summary.get("own", {})
+    return names | settings | costs | _rounded(summary["metrics"]) | summary.get("own", {})
 
 
-def _renamed(metrics: dict[str, Any]) -> dict[str, Any]:
-    named = with_band_names(metrics)
-    named |= {old: named[new] for old, new in _RELEASED.items()}
-    return {name: None if value is None else round(value, 4) for name, value in named.items()}
-
-
-def _with_clear_names(name: str, table: pd.DataFrame) -> pd.DataFrame:
-    """For the rows of an earlier release, which have only the old names."""
-    released = _RELEASED_IN_BANDS if name == "bands" else _RELEASED
-    return table.assign(**{new: table[old] for old, new in released.items() if old in table})
+def _rounded(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {name: None if value is None else round(value, 4) for name, value in metrics.items()}
 
 
 def across_seeds(runs: pd.DataFrame) -> pd.DataFrame:
     """For each study, condition and metric: the finished runs' number, mean, standard deviation and range."""
-    skipped = {"format", *(setting.name for setting in fields(Config)), *_RELEASED}
+    skipped = {"format", *(setting.name for setting in fields(Config))}
     finished = runs[runs.status == "finished"]
     metrics = [column for column in finished.infer_objects().select_dtypes("number") if column not in skipped]
     long = finished.melt(["study", "condition"], metrics, "metric").dropna().astype({"value": float})
@@ -106,8 +91,9 @@ def across_seeds(runs: pd.DataFrame) -> pd.DataFrame:
     return values.agg(seeds="count", mean="mean", std="std", lowest="min", highest="max").round(4).reset_index()
 
 
-def _read(path: Path, needed: tuple[str, ...]) -> pd.DataFrame:
-    columns = ["format", "run", *needed]
+def _read(folder: Path, name: str) -> pd.DataFrame:
+    path = folder / f"{name}.csv"
+    columns = ["format", "run", *_NEEDED[name]]
     if not path.exists():
         return pd.DataFrame(columns=columns)
     try:
@@ -115,8 +101,9 @@ def _read(path: Path, needed: tuple[str, ...]) -> pd.DataFrame:
         newest = pd.to_numeric(table[columns].format).max()
     except (ValueError, KeyError) as error:
         raise MechiclError(f"{path} is not a sweep's table: move it away, or give another --results.") from error
-    check_format(int(newest) if len(table) else FORMAT, path)
-    return table
+    if len(table):
+        check_format(int(newest), path, METRICS_FORMAT)
+    return upgrade.table(name, table)
 
 
 def _write(path: Path, kept: pd.DataFrame, new: pd.DataFrame, order: str) -> None:

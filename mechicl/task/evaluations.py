@@ -66,7 +66,7 @@ def evaluations(layout: Layout) -> dict[str, Evaluation]:
     """By their names in ``metrics.jsonl``."""
     classes = layout.trained
     return {
-        "icl": Evaluation("icl", layout.middle_ranks()),
+        "icl_middle": Evaluation("icl", layout.middle_ranks()),
         "icl_rare": Evaluation("icl", layout.rarest_ranks()),
         "icl_01": Evaluation("icl"),
         "icl_trained": Evaluation("icl_trained", layout.middle_ranks()),

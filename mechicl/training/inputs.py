@@ -11,8 +11,9 @@ from mechicl.runs.images import StoredImages
 from mechicl.runs.matching import read_matching
 from mechicl.seeds import stream
 from mechicl.task.counterfactuals import images_needed
-from mechicl.task.images.characters import DATA_FORMAT, Characters
+from mechicl.task.images.characters import Characters
 from mechicl.task.images.pixel_bank import PixelBank, images_per_class
+from mechicl.task.images.reading import NEW_DATA
 from mechicl.task.images.sources import load_characters
 from mechicl.task.layout import Layout
 from mechicl.training.pretrain import embed_all, pretrain
@@ -78,7 +79,7 @@ class RunInputs:
 def characters_for(config: Config) -> Characters:
     """Read as the run that lends its encoder read them, if there is one."""
     lender = config.encoder or config.init_from
-    return load_characters(config, RunFolder.find(lender).data_format() if lender else DATA_FORMAT)
+    return load_characters(config, RunFolder.find(lender).reading() if lender else NEW_DATA)
 
 
 def _borrow_encoder(config: Config, characters: Characters) -> Weights:

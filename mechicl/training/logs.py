@@ -15,8 +15,8 @@ from mechicl.runs.storage import write_bytes
 Row = dict[str, Any]
 
 _CURVES = {
-    "icl_two_choice": ("ICL, middle labels, two-choice", "C0", "-"),
-    "icl_full": ("ICL, middle labels, full output", "C0", "--"),
+    "icl_middle_two_choice": ("ICL, middle labels, two-choice", "C0", "-"),
+    "icl_middle_full": ("ICL, middle labels, full output", "C0", "--"),
     "icl_rare_two_choice": ("ICL, rarest labels, two-choice", "C1", "-"),
     "icl_rare_full": ("ICL, rarest labels, full output", "C1", "--"),
     "icl_01_two_choice": ("ICL, two rarest labels, two-choice", "C4", "-"),
@@ -28,7 +28,7 @@ _CURVES = {
 def describe(row: Row, steps: int) -> str:
     return (
         f"step {row['step']:>{len(str(steps))}}/{steps}  loss {row['loss']:.2f}  "
-        f"ICL on middle labels {row['icl_two_choice']:.2f} (full output {row['icl_full']:.2f})  "
+        f"ICL on middle labels {row['icl_middle_two_choice']:.2f} (full output {row['icl_middle_full']:.2f})  "
         f"IWL {row['iwl_common_full']:.2f}  {row['seconds']:.0f} s"
     )
 
@@ -63,7 +63,7 @@ def tensorboard_log(folder: Path | None, resumed_at: int) -> Iterator[Callable[[
     with SummaryWriter(str(folder), purge_step=resumed_at + 1) as writer:
 
         def log(row: Row) -> None:
-            for key in {key for key, value in row.items() if value is not None} - {"step"}:
+            for key in {key for key, value in row.items() if value is not None} - {"format", "step"}:
                 writer.add_scalar(key, row[key], row["step"])
             writer.flush()
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any
 
 import torch
 
@@ -20,12 +19,14 @@ from mechicl.training.network import Network
 
 _BATCH = 64
 _MECHANISM = "previous_token", "induction", "right_logit", "heads_share", "mlps_share"
+_STREAMS = {"icl_middle": "icl", "icl_band": "icl", "iwl_band": "iwl"}
+"""Bands share a random stream, so they show the same images. Any other evaluation has the stream of its name."""
 
 
 def is_built_in(name: str) -> bool:
     """Whether some run's rows of metrics have this key."""
     tests = evaluations(Layout(trained=4, heldout_characters=2, transforms=1, labels_per_class=1))
-    accuracies = (f"{test}_{scoring.name}" for test in (*tests, "icl_middle") for scoring in fields(Scores))
+    accuracies = (f"{test}_{scoring.name}" for test in tests for scoring in fields(Scores))
     return name in ("format", "step", "seconds", "loss", *_MECHANISM, *accuracies)
 
 
@@ -37,14 +38,9 @@ def measure(network: Network, sampler: Sampler, episodes: int) -> dict[str, floa
     return row | (_mechanism(network, sampler, episodes) if isinstance(network.transformer, FastTransformer) else {})
 
 
-def with_band_names(row: dict[str, Any]) -> dict[str, Any]:
-    """Adds ``icl_middle_SCORING`` beside ``icl_SCORING``, a released name that does not say which labels it is for."""
-    return row | {f"icl_middle_{scoring.name}": row[f"icl_{scoring.name}"] for scoring in fields(Scores)}
-
-
 def accuracies(network: Network, sampler: Sampler, name: str, evaluation: Evaluation, n: int) -> dict[str, float]:
     """Under both scorings, with the share of answers outside the context."""
-    rng = stream(network.config.seed, "monitor", name, device=sampler.device)
+    rng = stream(network.config.seed, "monitor", _STREAMS.get(name, name), device=sampler.device)
     with _evaluating(network):
         episodes = evaluation.sample(sampler, n, rng)
         scores = evaluation.score(

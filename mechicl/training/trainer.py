@@ -15,14 +15,16 @@ from mechicl.devices import has_bf16
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights, prefixed, under
 from mechicl.progress import say
+from mechicl.runs import upgrade
 from mechicl.runs.images import StoredImages
 from mechicl.runs.matching import origin
 from mechicl.runs.storage import read_tensors, write_tensors
+from mechicl.runs.version import METRICS_FORMAT
 from mechicl.seeds import seeded_globally, stream
 from mechicl.task.episodes import Episodes
 from mechicl.task.sampler import STEPS_PER_DRAW, Sampler
 from mechicl.training.callbacks import Callbacks, call_on_step, checked_loss, label_reset
-from mechicl.training.monitor import measure, with_band_names
+from mechicl.training.monitor import measure
 from mechicl.training.network import Network, Runner
 from mechicl.training.step import Step
 
@@ -135,10 +137,8 @@ class Trainer:
         loss = self.update.loss_sum.item() / (self.step - (self.rows[-1]["step"] if self.rows else 0))
         accuracies = measure(self.network, self.sampler, self.config.eval_episodes)
         self.update.loss_sum.zero_()
-        # All rows of a run have the same keys, also where an earlier release began it.
-        if not self.rows or "icl_middle_full" in self.rows[0]:
-            accuracies = with_band_names(accuracies)
-        self.rows.append({"step": self.step, "seconds": round(seconds, 1), "loss": loss} | accuracies)
+        row = {"format": METRICS_FORMAT, "step": self.step, "seconds": round(seconds, 1), "loss": loss}
+        self.rows.append(row | accuracies)
         return self.rows[-1]
 
     def is_finite(self) -> bool:
@@ -162,7 +162,9 @@ class Trainer:
         tensors, notes = read_tensors(path)
         self.network.load_state_dict(under("network.", tensors))
         self.update.restore(under("adam.", tensors))
-        self.step, self.steps_before, self.rows = notes["step"], notes.get("steps_before", 0), notes["rows"]
+        self.step = notes["step"]
+        self.steps_before = notes.get("steps_before", 0)
+        self.rows = upgrade.metrics_rows(notes["rows"], path)
         self.on_step_due = notes.get("on_step_due", False)
         # Sums are split among the threads, so their number decides the last bits.
         if self.device.type == "cpu" and torch.get_num_threads() != notes["threads"] <= (os.cpu_count() or 1):

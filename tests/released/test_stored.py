@@ -5,14 +5,17 @@ import runpy
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pins
 import pytest
 import torch
+from pandas.testing import assert_frame_equal
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import mechicl
 from mechicl.runs.folder import RunFolder
+from mechicl.sweeps.tables import Tables
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CHECKPOINTS = {
@@ -92,3 +95,21 @@ def test_an_export_opens_and_a_new_one_is_the_same(call, stored):
     assert call("export", "--checkpoint", "frozen", "--episodes", 8, "--device", "cpu", "--out", "new")[0] == 0
     for name in ("model.safetensors", "episodes.safetensors"):
         assert_close(load_file(stored / "new" / name), load_file(stored / "export" / name), atol=1e-4, rtol=0)
+
+
+def test_every_release_s_rows_have_the_middle_labels_under_one_name():
+    for run in ("frozen", "ca40565/whole", "637f9b7/whole"):
+        lines = (FIXTURES / run / "metrics.jsonl").read_text().splitlines()
+        for stored, row in zip(map(json.loads, lines), RunFolder(FIXTURES / run).read_metrics(), strict=True):
+            assert row["icl_middle_two_choice"] == stored["icl_two_choice"] and "icl_two_choice" not in row
+
+
+def test_stored_tables_read_as_a_new_sweep_writes_them_and_take_another_seed(call, stored):
+    results = stored / "637f9b7" / "results"
+    before = Tables.read(results)
+    assert before.runs.icl_rare_two_choice.equals(pd.read_csv(results / "runs.csv").icl_two_choice)
+    assert call("sweep", *pins.SWEEP.split(), "--seeds", 2, "--results", results)[0] == 0
+    for name, old in vars(before).items():
+        new = pd.read_csv(results / f"{name}.csv", dtype={"run": str})
+        assert new.run.nunique() == 2 and not {"icl_full", "iwl_rare"} & {*old, *new}
+        assert_frame_equal(new[new.run.isin(old.run)][old.columns].reset_index(drop=True), old, check_dtype=False)

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from mechicl.sweeps.views.predictions import prediction_table
 
 import mechicl
 from mechicl.studies.failure.findings import study_band
 from mechicl.studies.failure.verdict import causes, sole_cause
 from mechicl.studies.shared.reference import Reference
 from mechicl.sweeps.tables import Tables
-from mechicl.sweeps.views.predictions import prediction_table
 from study.scripts.results import RESULTS
 
 

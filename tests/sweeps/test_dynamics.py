@@ -17,7 +17,7 @@ def study(runs):
     rows, curves = [], []
     for index, (clamp, seed, columns) in enumerate(runs):
         rows.append({"run": str(index), "condition": clamp, "clamp": clamp, "seed": seed, "status": "finished"})
-        flat = {"loss": 1.0, "icl_rare_two_choice": 0.5, "icl_rare_full": 0.0}
+        flat = {"loss": 1.0, "icl_middle_two_choice": 0.5, "icl_rare_two_choice": 0.5, "icl_rare_full": 0.0}
         curves.append(pd.DataFrame({"run": str(index), "step": STEPS} | flat | columns))
     return Tables(pd.DataFrame(rows), pd.concat(curves, ignore_index=True), pd.DataFrame())
 

@@ -37,7 +37,6 @@ def test_a_metric_that_fails_loses_no_run_and_one_that_works_gets_columns(call, 
     assert runs.sizes_out.tolist() == pytest.approx(norms.tolist(), abs=1e-3)
     row = combined.set_index("metric").loc["sizes_out"]
     assert [row["seeds"], row["mean"], row["std"]] == pytest.approx([2, norms.mean(), norms.std()], abs=1e-3)
-    assert runs.iwl_common.equals(runs.iwl_common_full) and runs.icl_full.equals(runs.icl_rare_full)
 
 
 @pytest.mark.parametrize(

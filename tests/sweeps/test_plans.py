@@ -46,7 +46,11 @@ def test_only_the_paper_s_conditions_have_published_values():
     def marks(**settings):
         return published({"study": "burstiness"} | asdict(runs_of("burstiness", settings=settings)[0].config))
 
-    assert marks(p_bursty=0.9) == {"icl_01_two_choice": 0.68, "icl_commonest_pair_two_choice": 0.68, "iwl_rare": 0.25}
+    assert marks(p_bursty=0.9) == {
+        "icl_01_two_choice": 0.68,
+        "icl_commonest_pair_two_choice": 0.68,
+        "iwl_rare_full": 0.25,
+    }
     assert marks(p_bursty=0.9, classes=10) == marks(p_bursty=0.9, architecture="lstm") == {}
     assert marks(p_bursty=0.9, pairs=4) == marks(p_bursty=0.9, clamp="match") == {}
 

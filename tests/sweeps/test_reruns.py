@@ -1,4 +1,4 @@
-"""Today's code still gives what docs/paper.md reports."""
+"""Today's code still gives the recorded sweeps."""
 
 import shutil
 from dataclasses import replace
@@ -11,7 +11,6 @@ from mechicl.config import Config
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.sweeps.plan import plan
-from mechicl.sweeps.predictions import CURE_STUDIES
 from mechicl.sweeps.studies import studies
 from mechicl.sweeps.tables import Tables
 from mechicl.training.inputs import RunInputs
@@ -19,7 +18,9 @@ from mechicl.training.trainer import Trainer
 
 RESULTS = Path(__file__).parents[2] / "study" / "results"
 TABLES, STUDIES, CPU = Tables.read(RESULTS), studies("quick"), torch.device("cpu")
-FOLDERS = {"lessons": "lessons", "lessons-12l": "lessons-12l"} | dict.fromkeys(CURE_STUDIES, "cure")
+FOLDERS = {"lessons": "lessons", "lessons-12l": "lessons-12l"} | dict.fromkeys(
+    ("cure", "cure-long", "cure-paper"), "cure"
+)
 
 
 def trained(config, images, steps):
@@ -47,7 +48,7 @@ def test_a_recorded_run_starts_as_it_did():
     row = trained(run.config, RunInputs(run.config).prepare(CPU), 1000)
     assert row["loss"] == pytest.approx(recorded.loss[[500, 1000]].mean(), rel=0.05)
     assert row["induction"] == pytest.approx(recorded.induction[1000], abs=0.15)
-    assert row["icl_rare_two_choice"] == pytest.approx(recorded.icl_two_choice[1000], abs=0.1)
+    assert row["icl_rare_two_choice"] == pytest.approx(recorded.icl_rare_two_choice[1000], abs=0.1)
 
 
 @pytest.mark.slow
@@ -59,7 +60,7 @@ def test_burstiness_trades_iwl_for_icl():
     config = Config(layers=2, classes=1600, alpha=0.0, warmup_steps=100, learning_rate=3e-3, eval_episodes=256)
     never, always = (trained(replace(config, p_bursty=p), images, 800) for p in (0.0, 1.0))
     assert never["iwl_rare_full"] > always["iwl_rare_full"] + 0.1
-    assert always["icl_two_choice"] > 0.7 > 0.6 > never["icl_two_choice"]
+    assert always["icl_middle_two_choice"] > 0.7 > 0.6 > never["icl_middle_two_choice"]
     assert always["induction"] > 0.15 > 0.05 > never["induction"]
 
 

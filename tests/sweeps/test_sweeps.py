@@ -68,7 +68,7 @@ def test_a_sweep_survives_a_failure_and_a_restart_trains_only_that_run(call, tmp
 def test_tables_of_another_kind_or_a_newer_format_are_left_alone(call, tmp_path):
     for content, message in [
         ("a,b\n1,2\n", "not a sweep's table"),
-        ("format,run,study,condition,seed\n2,a,b,c,0\n", "has format 2"),
+        ("format,run,study,condition,seed\n3,a,b,c,0\n", "has format 3"),
     ]:
         (tmp_path / "runs.csv").write_text(content)
         status, _, err = call("sweep", "zipf", *SMOKE, "--results", ".")

@@ -17,6 +17,7 @@ from PIL import Image, ImageDraw
 import mechicl
 from mechicl import MechiclError
 from mechicl.config import Config
+from mechicl.runs import upgrade
 from mechicl.runs.folder import RunFolder
 from mechicl.sweeps.driver import fit_to_data
 from mechicl.sweeps.plan import plan
@@ -143,14 +144,30 @@ def test_a_zip_for_each_class_is_read_and_a_backup_is_not(plain, tmp_path, capsy
     assert "backup.zip" in capsys.readouterr().err
 
 
-def test_one_class_in_two_folders_is_warned_of(plain, tmp_path, capsys):
-    for part in ("alphabet-1", "alphabet-2", "train"):
-        shutil.copytree(plain, tmp_path / part)
-    read(tmp_path)
-    assert "Warning" not in capsys.readouterr().err
-    shutil.copytree(plain / "zebra", tmp_path / "test" / "zebra")
-    read(tmp_path)
-    assert "test/zebra and train/zebra count as two classes" in capsys.readouterr().err
+@pytest.mark.parametrize("twin", ["test/zebra", "train/zebra/more"])
+def test_one_class_in_two_folders_is_refused_unless_a_stored_run_has_it(tmp_path, twin):
+    data = save(tmp_path / "train").parent
+    save(data / "alphabet", drawings=DRAWINGS[:, ::-1, ::-1], names=[*NAMES[:5], "train"])
+    assert len(read(data).counts) == 12
+    (data / twin).mkdir(parents=True)
+    for index in range(7):
+        grey(DRAWINGS[-1, 12 + index]).save(data / twin / f"{index}.png")
+    with pytest.raises(MechiclError, match=r"zebra.* would count as two classes"):
+        read(data)
+    assert len(load_characters(Config(data=str(data)), upgrade.reading(3)).counts) == 13
+
+
+def test_a_sweep_refuses_data_that_has_changed_and_needs_none_that_is_gone(tmp_path):
+    data = save(tmp_path / "data")
+    runs = plan("grid", Study("", [{}]), "smoke", {"data": str(data)}, {}, 1)
+    store = Store(tmp_path / "sweep")
+    first = fit_to_data(runs, store)
+    assert fit_to_data(runs, store) == first
+    grey(DRAWINGS[-1, -1]).save(data / "zebra" / "00.png")
+    with pytest.raises(MechiclError, match="have changed since"):
+        fit_to_data(runs, store)
+    shutil.rmtree(data)
+    assert fit_to_data(runs, store) == first
 
 
 def test_images_of_other_sizes(plain, tmp_path):
@@ -198,7 +215,7 @@ def test_ink_overrides_the_guess_which_is_announced(plain, tmp_path, capsys):
 def test_data_is_read_in_the_format_of_the_stored_run(tmp_path):
     data = save(tmp_path / "data" / "outer", **WAYS["negative"]).parent
     config = Config(data=str(data), classes=4, heldout_characters=2, layers=1, encoder_steps=0)
-    first = files.read_characters(data, 28, 7, "dark", 1)
+    first = files.read_characters(data, 28, 7, "dark", upgrade.reading(1))
     assert first.counts.tolist() != read(data).counts.tolist()
     old, borrower, images = RunFolder(tmp_path), RunFolder(tmp_path / "data"), RunInputs(config, first).prepare(CPU)
     old.write_config(config), Trainer(config, images, CPU).save_weights(old.model_file)
@@ -208,7 +225,7 @@ def test_data_is_read_in_the_format_of_the_stored_run(tmp_path):
     old.config_file.write_text(old.config_file.read_text().replace('"ink": "auto",', ""))
     assert mechicl.load(old.path, data=data).has_pixels
     borrower.write_config(borrowing := replace(config, encoder=str(old.path)))
-    assert borrower.data_format() == 1
+    assert borrower.reading().data_format == 1
     assert_same(RunInputs(borrowing).characters, first)
 
 
@@ -295,7 +312,7 @@ def test_a_copy_of_a_class_is_the_same_class(plain, tmp_path, capsys):
     assert sorted(found.counts.tolist()) == sorted(COUNTS)
     assert found.pixels.unique(dim=0).equal(expected.pixels.unique(dim=0))
     # A stored run keeps the classes that it had, and is told.
-    assert len(load_characters(Config(data=str(tmp_path)), data_format=2).counts) == 12
+    assert len(load_characters(Config(data=str(tmp_path)), upgrade.reading(2)).counts) == 12
     assert "Warning: 53 images" in capsys.readouterr().err
 
 

@@ -151,7 +151,7 @@ def test_a_clamped_step_compiles_as_one_graph(tiny):
         ({"clamp": {"hook_embed": lambda x, hook: x[0]}}, r"return a tensor of \[8, 11, 18\]"),
         ({"clamp": match}, "with its hook point"),
         ({"clamp": FUNCTIONS, "architecture": "rnn"}, "no hook points"),
-        ({"evaluations": {"icl_full": len}}, "another name"),
+        ({"evaluations": {"icl_middle_full": len}}, "another name"),
         ({"evaluations": [len]}, "maps names to functions"),
         ({"freeze": 3}, "wrong type"),
         ({"head": 4}, "the nearest is 'heads'"),

@@ -218,4 +218,4 @@ def test_a_damaged_file_is_refused_by_name(smoke_run, tmp_path, name, fault):
 
 def test_every_stored_file_has_a_version(smoke_run):
     assert json.loads((smoke_run / "config.json").read_text())["format"] == 1
-    assert {row["format"] for row in RunFolder(smoke_run).read_metrics()} == {1}
+    assert {row["format"] for row in RunFolder(smoke_run).read_metrics()} == {2}

@@ -31,7 +31,7 @@ def test_the_loss_falls_and_the_folder_is_whole(smoke_run):
     assert last["loss"] < first["loss"] - 0.5
     assert {
         f"{name}_{scoring}"
-        for name in ("icl", "icl_trained", "iwl_common")
+        for name in ("icl_middle", "icl_trained", "iwl_common")
         for scoring in ("two_choice", "full", "outside")
     } < last.keys()
     assert (smoke_run / "learning-curve.png").read_bytes().startswith(b"\x89PNG")

@@ -1,17 +1,16 @@
 """The tables of the studies that ask when ICL appears, and whether it lasts."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import pandas as pd
 
 from mechicl.sweeps.dynamics import ICL_APPEARS, ICL_FADES, sooner, with_dynamics
-from mechicl.sweeps.predictions import CURE_STUDIES, LESSON_STUDIES
 from mechicl.sweeps.published import CLAMP_LOSS, CLAMP_SEQUENCES
 from mechicl.sweeps.tables import Tables
+from mechicl.sweeps.views.bands import CURE_TABLES, band_table
 from mechicl.sweeps.views.cells import seed_by_seed, spread
-from mechicl.sweeps.views.cure import CURE_TABLES
-from mechicl.sweeps.views.predictions import prediction_table
 from mechicl.text import Table
 
 
@@ -39,7 +38,7 @@ def _ordering(runs: pd.DataFrame) -> str:
 def fading_table(study: Tables) -> Table:
     runs = with_dynamics(study).query("status == 'finished'")
     titles = {"peak_two_choice": "two-choice ICL, peak", "icl_rare_two_choice": "end"}
-    titles |= {"peak_full": "full-output ICL, peak", "icl_rare_full": "end", "iwl_rare": "IWL, end"}
+    titles |= {"peak_full": "full-output ICL, peak", "icl_rare_full": "end", "iwl_rare_full": "IWL, end"}
     rows = [
         [condition, seed_by_seed(group.steps_to_fade), *(spread(group[column]) for column in titles)]
         for condition, group in runs.groupby("condition", sort=False)
@@ -54,7 +53,10 @@ def fading_table(study: Tables) -> Table:
 SUMMARIES: dict[str, Sequence[Callable[[Tables], Table]]] = {
     "clamps": [onset_table],
     "transience": [fading_table],
-    **dict.fromkeys(LESSON_STUDIES, (prediction_table,)),
-    **dict.fromkeys(CURE_STUDIES, (*CURE_TABLES, prediction_table)),
+    "lessons": [partial(band_table, "icl_band_full")],
+    "lessons-12l": [partial(band_table, "icl_band_full")],
+    "cure": CURE_TABLES,
+    "cure-long": CURE_TABLES,
+    "cure-paper": CURE_TABLES,
 }
 """The further tables that some studies have."""

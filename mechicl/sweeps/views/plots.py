@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 from mechicl.sweeps.dynamics import ICL_APPEARS
 from mechicl.sweeps.published import CLAMP_LOSS, published
 from mechicl.sweeps.tables import Tables
-from mechicl.sweeps.views.cure import draw_cure
+from mechicl.sweeps.views.bands import draw_cure
 
 # By column: the title, and the value at chance.
 _CURVES = {
@@ -21,8 +21,8 @@ _CURVES = {
     "icl_rare_full": ("ICL, full output (100 rarest labels)", 0),
     "icl_01_two_choice": ("ICL, two-choice (two rarest labels)", 0.5),
     "icl_trained_two_choice": ("ICL on trained classes (middle labels)", 0.5),
-    "iwl_common": ("IWL, ten commonest classes", 0),
-    "iwl_rare": ("IWL, other classes", 0),
+    "iwl_common_full": ("IWL, ten commonest classes", 0),
+    "iwl_rare_full": ("IWL, other classes", 0),
     "flipped_two_choice": ("flipped labels: 1 is context, 0 weights", 0.5),
     "label_only_full": ("label in context, no matching image", 0.5),
     "previous_token": ("previous-token score, best head", 0),

@@ -23,8 +23,8 @@ _COLUMNS = {
     "icl_rare_two_choice": "ICL, 100 rarest",
     "icl_rare_full": "the same, full output",
     "icl_untrained_full": "never trained, full output",
-    "iwl_common": "IWL, top ten",
-    "iwl_rare": "IWL, others",
+    "iwl_common_full": "IWL, top ten",
+    "iwl_rare_full": "IWL, others",
     "induction": "induction",
 }
 

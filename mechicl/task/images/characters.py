@@ -8,11 +8,7 @@ from jaxtyping import Float, Int, UInt8
 from torch import Tensor
 
 DATA_FORMAT = 3
-"""How files become classes. A stored run's data is read again in the format that it was first read in.
-
-Format 1 reads PNG alone, inverts nothing, and keeps outer folders in the names. Format 2 skips TIFF, leaves images of
-zeros and ones black, and keeps copies of an image in several classes.
-"""
+"""The version of the rules by which files become classes, which a run records."""
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,14 @@ import torch
 
 from mechicl.errors import MechiclError
 from mechicl.progress import say
-from mechicl.task.images.characters import DATA_FORMAT, Characters
+from mechicl.task.images.characters import Characters
 
 
-def without_copies(characters: Characters, contents: Sequence[Hashable], min_images: int) -> Characters:
+def without_copies(characters: Characters, contents: Sequence[Hashable], min_images: int, drop: bool) -> Characters:
     """Leaves each image in the first class that has it. ``contents`` identifies each.
 
     A folder that shares half of its images with an earlier one, or half of that one's, is the same class and joins it.
+    Without ``drop``, the copies are only reported: a stored run must keep the classes that it has.
     """
     classes: dict[str, list[int]] = {}
     owners: dict[Hashable, str] = {}
@@ -34,7 +35,7 @@ def without_copies(characters: Characters, contents: Sequence[Hashable], min_ima
     if not copies:
         return characters
     found = f"{copies:,} images are identical to images of another class, as in {example}."
-    if characters.data_format < DATA_FORMAT:
+    if not drop:
         say(f"Warning: {found} A stored run read them so, and may have held out what it trained on.")
         return characters
     if len(classes) < 2:

@@ -9,6 +9,7 @@ from mechicl.errors import MechiclError
 from mechicl.progress import progress
 from mechicl.system import locked
 from mechicl.task.images.files import read_characters
+from mechicl.task.images.reading import Reading
 
 OMNIGLOT_URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
 OMNIGLOT_HASHES = {
@@ -69,7 +70,8 @@ def _download(url: str, target: Path, expected: str) -> None:
             with progress(f"Downloading {target.name}", length) as advance:
                 while chunk := response.read(1 << 16):
                     advance(file.write(chunk))
-        if read_characters(partial, size=1, min_images=1, ink="dark", data_format=2).fingerprint != expected:
+        as_they_are = Reading(stretch=False, drop_copies=False)
+        if read_characters(partial, size=1, min_images=1, ink="dark", reading=as_they_are).fingerprint != expected:
             raise ValueError("its images are not Omniglot's")
         partial.replace(target)
     finally:

@@ -12,10 +12,11 @@ import torch
 
 from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
-from mechicl.task.images.characters import DATA_FORMAT, Characters, resize
+from mechicl.task.images.characters import Characters, resize
 from mechicl.task.images.copies import without_copies
-from mechicl.task.images.decoding import FORMAT_NAMES, FORMATS, check_file_size, decode
+from mechicl.task.images.decoding import FORMAT_NAMES, check_file_size, decode
 from mechicl.task.images.listing import File, list_files
+from mechicl.task.images.reading import NEW_DATA, Reading
 
 MAX_TOTAL_BYTES = 50 * 10**9
 MAX_TOTAL_PIXELS = 16 * 10**9
@@ -33,25 +34,28 @@ def check_pixels(images: int, size: int) -> None:
         )
 
 
-def read_characters(path: Path, size: int, min_images: int, ink: str, data_format: int = DATA_FORMAT) -> Characters:
+def read_characters(path: Path, size: int, min_images: int, ink: str, reading: Reading = NEW_DATA) -> Characters:
     """Every character under ``path``, in an order that depends on the characters' names alone."""
-    plain, newest = data_format == 1, data_format == DATA_FORMAT
-    suffixes = (".png",) if plain else tuple(suffix for suffix, kind in FORMATS.items() if newest or kind != "TIFF")
+    ink = reading.ink or ink
     with ExitStack() as stack:
-        folders = _by_folder(list_files(path, stack, suffixes, plain), path, suffixes)
-        if not plain:
+        files = list_files(path, stack, reading.suffixes, reading.whole_paths)
+        folders = _by_folder(files, path, reading.suffixes)
+        if not reading.whole_paths:
             folders = _classes_of(folders, path)
         order = sorted(folders, key=lambda folder: (hashlib.sha256(_name(folder)).digest(), folder))
         _check_counts([folders[folder] for folder in order], min_images)
-        digest, pixels, contents, inverted = hashlib.sha256(), [], [], 0
-        _warn_of_split_classes(folders)
+        _check_split_classes(folders, reading.refuse_split_classes)
+        digest = hashlib.sha256()
+        pixels = []
+        contents = []
+        inverted = 0
         counts = torch.tensor([len(folders[folder]) for folder in order])
         check_pixels(int(counts.sum()), size)
         with progress(f"Reading {counts.sum().item():,} images in {len(order):,} folders", len(order)) as advance:
             for folder in order:
                 digest.update(_name(folder))
-                for file in sorted(folders[folder], key=lambda file: file.parts if plain else _name(file.parts[-1:])):
-                    drawing, was_light = decode(file.read(), file.shown, ink, stretch=newest)
+                for file in _in_order(folders[folder], reading):
+                    drawing, was_light = decode(file.read(), file.shown, ink, reading.stretch)
                     digest.update(content := drawing.numpy().tobytes())
                     contents.append((drawing.shape, hashlib.sha256(content).digest()))
                     pixels.append(resize(drawing[None].float(), size).round().byte())
@@ -62,8 +66,12 @@ def read_characters(path: Path, size: int, min_images: int, ink: str, data_forma
         advice = mixed if inverted < len(pixels) else "--ink dark would leave them."
         say(f"Inverted {inverted:,} of {len(pixels):,} images, which look light on dark. {advice}")
     names = tuple(unicodedata.normalize("NFC", "/".join(folder)) for folder in order)
-    characters = Characters(torch.cat(pixels), counts, digest.hexdigest(), names, data_format)
-    return without_copies(characters, contents, min_images)
+    characters = Characters(torch.cat(pixels), counts, digest.hexdigest(), names, reading.data_format)
+    return without_copies(characters, contents, min_images, reading.drop_copies)
+
+
+def _in_order(files: list[File], reading: Reading) -> list[File]:
+    return sorted(files, key=lambda file: file.parts if reading.whole_paths else _name(file.parts[-1:]))
 
 
 def _by_folder(files: Iterable[File], path: Path, suffixes: tuple[str, ...]) -> Folders:
@@ -101,18 +109,24 @@ def _classes_of(folders: Folders, path: Path) -> Folders:
         say(f"Skipped {len(strays):,} images that lie outside the classes' folders, such as {strays[0].shown}.")
 
 
-def _warn_of_split_classes(folders: Folders) -> None:
+def _check_split_classes(folders: Folders, refuse: bool) -> None:
     """One class in two folders could be both trained on and held out."""
     seen: dict[tuple[str, ...], tuple[str, ...]] = {}
     for folder in sorted(folders):
-        twin = seen.setdefault(tuple(part for part in folder if part.lower() not in _SPLITS), folder)
+        # A folder with no other name, such as train, is a class of that name.
+        name = tuple(part for part in folder if part.lower() not in _SPLITS) or folder
+        twin = seen.setdefault(name, folder)
         other = next((folder[:depth] for depth in range(1, len(folder)) if folder[:depth] in folders), twin)
-        if other != folder:
-            say(
-                f"Warning: {'/'.join(other)} and {'/'.join(folder)} count as two classes, and one may be held out "
-                "while the other is trained on. If they show the same thing, merge such folders or remove one."
+        if other == folder:
+            continue
+        pair = f"{'/'.join(other)} and {'/'.join(folder)}"
+        if refuse:
+            raise MechiclError(
+                f"{pair} would count as two classes, so one could be held out while the other is trained on: give "
+                "--data one split, or merge the two folders. If they show different things, move or rename one."
             )
-            return
+        say(f"Warning: {pair} count as two classes. A stored run read them so, and may have held out what it knows.")
+        return
 
 
 def _check_counts(classes: list[list[File]], least: int) -> None:

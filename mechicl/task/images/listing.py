@@ -28,11 +28,11 @@ class File:
     read: Callable[[], bytes]
 
 
-def list_files(path: Path, stack: ExitStack, suffixes: tuple[str, ...], plain: bool) -> Iterator[File]:
+def list_files(path: Path, stack: ExitStack, suffixes: tuple[str, ...], whole_paths: bool) -> Iterator[File]:
     """Leaves out what is hidden. The zips stay open until ``stack`` closes.
 
     The zips in a folder are read only if nothing is unpacked there, since they may be backups. Each counts as a folder
-    of its name. ``plain`` is the first data format's way: a zip hides the folder of its name, and all else is merged.
+    of its name. With ``whole_paths``, a zip hides the folder of its name, and all else is merged.
     """
     if path.is_file():
         if not _is_zip(path) and not zipfile.is_zipfile(path):
@@ -46,7 +46,7 @@ def list_files(path: Path, stack: ExitStack, suffixes: tuple[str, ...], plain: b
     official = [path / name if (path / name).exists() else (path / name).with_suffix("") for name in OMNIGLOT_ZIPS]
     children = sorted(child for child in path.iterdir() if not _hidden(child.name))
     zips = [child for child in children if _is_zip(child)]
-    if (is_omniglot := all(source.exists() for source in official)) or plain:
+    if (is_omniglot := all(source.exists() for source in official)) or whole_paths:
         unpacked = {archive.with_suffix("") for archive in zips}
         for source in official if is_omniglot else [child for child in children if child not in unpacked]:
             yield from _in_zip(source, stack) if _is_zip(source) else _on_disk(source, path, frozenset())

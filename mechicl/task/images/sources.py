@@ -5,10 +5,11 @@ from pathlib import Path
 
 from mechicl.config import MIN_IMAGES, Config, flag_of
 from mechicl.errors import MechiclError
-from mechicl.task.images.characters import DATA_FORMAT, Characters
+from mechicl.task.images.characters import Characters
 from mechicl.task.images.download import fetch_omniglot, has_omniglot
 from mechicl.task.images.files import check_pixels, read_characters
 from mechicl.task.images.glyphs import draw_glyphs
+from mechicl.task.images.reading import NEW_DATA, Reading
 from mechicl.task.layout import TRANSFORMS
 
 ADAPTABLE = ("classes", "heldout_characters")
@@ -27,7 +28,7 @@ def is_at_hand(data: str) -> bool:
     return data == "glyphs" or (bool(data) and Path(data).expanduser().exists())
 
 
-def load_characters(config: Config, data_format: int = DATA_FORMAT) -> Characters:
+def load_characters(config: Config, reading: Reading = NEW_DATA) -> Characters:
     """The characters that ``config.data`` names, at the configured size."""
     if config.data == "glyphs":
         check_pixels(glyph_count(config) * 20, config.image_size)
@@ -38,7 +39,7 @@ def load_characters(config: Config, data_format: int = DATA_FORMAT) -> Character
             f"--data {config.data} does not exist: give glyphs, omniglot, or a folder or zip with one folder a class."
         )
     least = min(config.exemplars, MIN_IMAGES)
-    return read_characters(path, config.image_size, least, "dark" if data_format == 1 else config.ink, data_format)
+    return read_characters(path, config.image_size, least, config.ink, reading)
 
 
 def fitted(config: Config, characters: Characters, given: Collection[str]) -> tuple[Config, str]:

@@ -1,5 +1,6 @@
-"""The tables and the figure of the studies of the cure: each condition's accuracies, band by band."""
+"""Each condition's accuracies band by band, for the studies of the selection failure."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -7,11 +8,11 @@ import pandas as pd
 import seaborn
 from matplotlib.figure import Figure
 
+from mechicl.sweeps.conditions import CURE_ARMS, CURE_PAPER_ARMS
 from mechicl.sweeps.dynamics import ICL_APPEARS, with_dynamics
-from mechicl.sweeps.predictions import NAMED_CONDITIONS
+from mechicl.sweeps.plan import as_value
 from mechicl.sweeps.tables import Tables
 from mechicl.sweeps.views.cells import seed_by_seed, spread
-from mechicl.sweeps.views.predictions import matching
 from mechicl.task.layout import UNTRAINED, band_name
 from mechicl.text import Table
 
@@ -22,22 +23,26 @@ _SPREAD = "Each cell is the mean [lowest, highest] over seeds."
 def _named(runs: pd.DataFrame) -> pd.DataFrame:
     """With each run's ``name``, which is its condition's unless that has a shorter one."""
     runs = runs[runs.status == "finished"].assign(name=lambda rows: rows.condition)
-    for name, condition in NAMED_CONDITIONS.items():
-        # Only the study that varies the initial weights names them.
-        if ("init" in condition) != (runs.study == "cure-paper").any():
-            continue
-        if runs.condition[chosen := matching(runs, condition)].nunique() == 1:
+    arms = CURE_PAPER_ARMS if (runs.study == "cure-paper").any() else CURE_ARMS
+    for name, condition in arms.items():
+        wanted = pd.Series({setting: as_value(setting, value) for setting, value in condition.items()})
+        chosen = (runs.reindex(columns=wanted.index) == wanted).all(axis=1)
+        if runs.study.str.startswith("cure").any() and runs.condition[chosen].nunique() == 1:
             runs.loc[chosen, "name"] = name
     return runs
 
 
 def _by_band(study: Tables) -> pd.DataFrame:
     """A row for each run and band, with the labels that training never shows as the last band."""
-    bands, runs = study.bands.sort_values("first_rank", kind="stable").copy(), _named(study.runs)
+    runs = _named(study.runs)
+    bands = study.bands.sort_values("first_rank", kind="stable")
     bands = bands.assign(band=[band_name(ranks) for ranks in zip(bands.first_rank, bands.last_rank, strict=True)])
-    scores = {f"icl_band_{scoring}": runs[f"icl_untrained_{scoring}"] for scoring in ("full", "two_choice")}
+    scores = {
+        f"icl_band_{scoring}": runs.get(f"icl_untrained_{scoring}", math.nan) for scoring in ("full", "two_choice")
+    }
     untrained = runs[["run"]].assign(band=band_name(UNTRAINED), **scores)
-    return runs[["run", "name"]].merge(pd.concat([bands[["run", "band", *_MEASURES]], untrained]), on="run")
+    rows = pd.concat([bands.reindex(columns=["run", "band", *_MEASURES]), untrained])
+    return runs[["run", "name"]].merge(rows, on="run")
 
 
 def band_table(measure: str, study: Tables) -> Table:

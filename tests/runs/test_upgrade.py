@@ -1,10 +1,12 @@
+"""What earlier releases stored reads under today's names, and a sweep never pools runs that differ."""
+
 import json
 from dataclasses import replace
 
 import pytest
 
 from mechicl import MechiclError
-from mechicl.sweeps.earlier_releases import as_begun, require_one_initialisation
+from mechicl.sweeps.driver import as_begun
 from mechicl.sweeps.plan import plan
 from mechicl.sweeps.store import Store
 from mechicl.sweeps.studies import Study
@@ -29,10 +31,10 @@ def test_no_run_joins_those_of_the_old_initialisation(tmp_path):
     for store in (old, new):
         finish(store, planned("smoke", 1, init="paper")[0], first_release=store is old)
     for runs in (planned("smoke", 2, init="paper"), planned("paper", 1)):
-        require_one_initialisation(runs, new)
+        as_begun(runs, new)
         with pytest.raises(MechiclError, match="give another --out"):
-            require_one_initialisation(runs, old)
-    require_one_initialisation(planned("smoke", 1, init="paper") + planned("smoke", 2), old)
+            as_begun(runs, old)
+    as_begun(planned("smoke", 1, init="paper") + planned("smoke", 2), old)
 
 
 def test_a_sweep_of_the_paper_s_preset_keeps_the_precision_that_it_began_with(tmp_path):
