@@ -84,11 +84,12 @@ class Config:
     batch_size: int = _setting(32, "episodes a step", 1, 4096)
     learning_rate: float = _setting(1.5e-3, "Adam's peak rate", 1e-12, 1e12)
     label_rate_scale: float = _setting(1.0, "factor on the rate of the label embeddings and output weights", 0, 1000)
+    adam_epsilon: float = _setting(1e-8, "added to Adam's denominator; a larger one damps tiny gradients", 1e-30, 1)
     warmup_steps: int = _setting(500, "steps of linear warm-up", 1, _LONG)
     schedule: str = _setting(
         "linear-tail",
-        "after warm-up: constant and then linear decay over the last quarter, or inverse square root",
-        choices=("linear-tail", "inverse-sqrt"),
+        "after warm-up: constant with linear decay over the last quarter, inverse square root, or constant",
+        choices=("linear-tail", "inverse-sqrt", "constant"),
     )
     precision: str = _setting("auto", "auto is bf16 on a GPU that has it, else fp32", choices=("auto", "fp32", "bf16"))
     seed: int = _setting(0, "seed of the initial weights and the episodes", 0, MAX_SEED)

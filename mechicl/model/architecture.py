@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
 from mechicl.config import Config
 
@@ -63,7 +63,11 @@ def sinusoids(positions: int, d_model: int) -> Float[Tensor, "position d_model"]
 
 def truncated_normal(shape: tuple[int, ...], sigma: float, rng: Generator, rescaled: bool = True) -> Tensor:
     """A normal cut off at ±2σ, ``rescaled`` to a std of σ. Haiku's ``TruncatedNormal`` is not, so has 0.88 σ."""
-    return nn.init.trunc_normal_(torch.empty(shape), generator=rng) * (sigma / _TRUNCATED_STD if rescaled else sigma)
+    # Not nn.init.trunc_normal_, whose draws differ between versions of PyTorch.
+    values = torch.randn(shape, generator=rng)
+    while (outside := values.abs() > 2).any():
+        values = torch.where(outside, torch.randn(shape, generator=rng), values)
+    return values * (sigma / _TRUNCATED_STD if rescaled else sigma)
 
 
 def initial_weights(config: Config, labels: int, rng: Generator) -> Weights:

@@ -1,7 +1,6 @@
 """Opening a checkpoint as a hooked model."""
 
 import os
-import warnings
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +45,8 @@ def load(
         step: The step of one of the run's snapshots. By default, its last weights.
         device: Where to put the model, such as ``cpu``, ``cuda`` or ``auto``.
         data: The data set that it was trained on, as for ``--data``. ``model.pixels`` and edits to the encoder need it.
-        clamps: Whether the named clamps that the run trained with still hold.
+        clamps: Whether the clamps that the run trained with still hold. A run that had a function as a clamp opens only
+            with ``False``, since a folder holds no code.
         fold_ln: Fold each LayerNorm's gain and bias into the layers that read it.
         center_writing_weights: Give all that writes to the residual stream a mean of zero.
         center_unembed: Give the logits a mean of zero.
@@ -80,10 +80,10 @@ def _open(
     if not clamps:
         stored = replace(stored, config=replace(stored.config, clamp=""))
     elif points := stored.folder.functions()["clamps"]:
-        warnings.warn(
-            f"{name} trained with functions as clamps on {', '.join(points)}. A folder holds no code, so it opens "
-            "without them: put them back with model.add_clamp, or say clamps=False (--no-clamps).",
-            stacklevel=4,
+        raise MechiclError(
+            f"{name} trained with functions as clamps on {', '.join(points)}, and is another model without them. A "
+            "folder holds no code: open it with clamps=False (--no-clamps) and put them back with model.add_clamp, or "
+            "give them to mechicl.train_model(..., resume=True), which keeps named clamps too."
         )
     if data is not None:
         characters = load_characters(replace(stored.config, data=str(data)), stored.folder.reading())

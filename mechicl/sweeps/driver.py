@@ -19,6 +19,7 @@ from mechicl.system import check_writable
 from mechicl.task.images.sources import fitted
 from mechicl.training.inputs import RunInputs
 from mechicl.training.interrupts import Stopped, on_signals
+from mechicl.training.starting import require_choice_of_clamps
 
 _OUTCOMES = {"finished": "finished at step {}", "diverged": "diverged; its last good state is of step {}"}
 _SECONDS_BETWEEN_COUNTS = 30
@@ -47,6 +48,7 @@ def fit_to_data(runs: list[Run], store: Store) -> list[Run]:
     """Reads each data set once. Defaults shrink to fit it, and data that cannot serve some run is refused."""
     by_source: dict[Path, list[Run]] = defaultdict(list)
     for run in runs:
+        require_choice_of_clamps(run.config, "clamp" in run.given)
         by_source[store.characters_file(run.config)].append(run)
     notices, configs = [], {}
     for group in by_source.values():

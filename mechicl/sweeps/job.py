@@ -22,7 +22,7 @@ from mechicl.model.cost import flops_per_step, parameters
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.matching import read_matching
 from mechicl.runs.storage import write_bytes, write_json
-from mechicl.runs.version import METRICS_FORMAT
+from mechicl.runs.version import METRICS_FORMAT, versions
 from mechicl.sweeps.plan import key_of
 from mechicl.sweeps.store import Store
 from mechicl.system import locked
@@ -96,7 +96,7 @@ class Job:
         images = self.store.images_file(self.config, device)
         if not folder.config_file.exists():
             folder.path.mkdir(exist_ok=True)
-            folder.write_config(self.config, f"../../inputs/{images.name}")
+            folder.write_config(self.config, f"../../inputs/{images.name}", versions=versions())
         try:
             resume(folder.path, self.options, plot=False)
             status = "finished"

@@ -34,6 +34,7 @@ class Episodes:
 
     @classmethod
     def join(cls, parts: list["Episodes"]) -> "Episodes":
+        """One batch of all these, in order."""
         return Episodes(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Episodes)))
 
     def __len__(self) -> int:

@@ -11,7 +11,8 @@ from mechicl.task.episodes import Episodes
 from mechicl.task.layout import UNTRAINED, LabelRanks, Layout, Ranks
 from mechicl.task.sampler import Sampler
 
-_BATCH = 64
+BATCH = 64
+"""Episodes that are scored at once."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Evaluation:
     @torch.no_grad()
     def score(self, answer: Callable[[Episodes], Tensor], episodes: Episodes, layout: Layout) -> Scores:
         """``answer`` gives the query's logits for a batch."""
-        parts = [score(answer(part), part, self.synonyms(layout)) for part in episodes.split(_BATCH)]
+        parts = [score(answer(part), part, self.synonyms(layout)) for part in episodes.split(BATCH)]
         return Scores(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
 

@@ -20,6 +20,7 @@ from mechicl.system import as_path
 from mechicl.task.images.sources import ADAPTABLE
 from mechicl.training import run
 from mechicl.training.callbacks import Callbacks, Loss, OnStep
+from mechicl.training.episode_source import MIXTURE, EpisodeSource
 from mechicl.training.function_clamps import FunctionClamps, HookedRunner
 from mechicl.training.monitor import is_built_in
 from mechicl.training.options import Options
@@ -35,6 +36,7 @@ def train_model(
     preset: str | None = None,
     *,
     evaluations: Evaluations | None = None,
+    episodes: EpisodeSource | None = None,
     loss: Loss | None = None,
     on_step: OnStep | None = None,
     resume: bool = False,
@@ -52,11 +54,14 @@ def train_model(
         preset: The settings to start from. By default ``quick``, or with ``init_from`` the checkpoint's.
         evaluations: Functions of the model, by name. Each is called on a copy for every row of metrics. It gives a
             number, or a dictionary of numbers that are stored as ``NAME_KEY``.
+        episodes: A function of ``(step, sample)`` that gives each update's `Episodes`, ``batch_size`` of them, in place
+            of the usual mixture. ``sample(kind, n, ...)`` is `sample_episodes` without the model and the seed. Its
+            draws follow the run's seed and the step, which counts from 1.
         loss: A function of ``(logits, batch)`` that replaces the cross-entropy. It gets the query's logits ``[episode,
             output]`` and the `Episodes`, and gives a scalar.
         on_step: A function of ``(step, parameters)`` that is called after each update, without gradients.
             ``parameters`` maps ``W_E``, ``W_U``, ``b_U`` and names such as ``blocks.0.attn.W_Q`` to the live tensors,
-            which it may edit in place.
+            which it may edit in place. It must not return new ones.
         resume: Continue the run in ``out`` if there is one, or only load it if it has finished. It needs the same
             functions again.
         device: Where to train.
@@ -78,7 +83,11 @@ def train_model(
         >>> bool(trained.b_U.any())
         False
     """
-    folder, (named, clamps) = RunFolder(as_path(out)), _split_clamps(settings.get("clamp"))
+    folder = RunFolder(as_path(out))
+    for name in MIXTURE:
+        if episodes is not None and name in settings:
+            raise MechiclError(f"{name} shapes the usual episodes, which episodes= replaces: leave one of them out.")
+    named, clamps = _split_clamps(settings.get("clamp"))
     if clamps and not named:
         del settings["clamp"]
     elif "clamp" in settings:
@@ -87,7 +96,7 @@ def train_model(
     options = Options(str(device), plain_number(save_every, whole=True), compile, tensorboard, minutes)
     resuming = resume and folder.config_file.is_file()
     config = _stored_config(folder, preset, settings) if resuming else configured(preset, settings)
-    functions = _user_functions(config, clamps, evaluations or {}, Callbacks(loss, on_step), options)
+    functions = _user_functions(config, clamps, evaluations or {}, Callbacks(loss, on_step, episodes), options)
     try:
         with torch.enable_grad():
             if resuming:
@@ -146,6 +155,8 @@ def _user_functions(
         check_function("loss", callbacks.loss, "logits", "batch")
     if callbacks.on_step is not None:
         check_function("on_step", callbacks.on_step, "step", "parameters")
+    if callbacks.episodes is not None:
+        check_function("episodes", callbacks.episodes, "step", "sample")
     if clamps and config.architecture != "transformer":
         raise MechiclError(f"An {config.architecture} has no hook points to clamp: leave clamp out.")
     if (clamps or callbacks.loss is not None) and options.compile:

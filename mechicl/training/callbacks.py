@@ -1,6 +1,6 @@
-"""Changing what a step does without editing it: a loss of one's own, and a function that follows each update."""
+"""Changing what a step does without editing it: one's own episodes or loss, and a function that follows each update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights, initial_weights
 from mechicl.seeds import stream
 from mechicl.task.episodes import Episodes
+from mechicl.training.episode_source import EpisodeSource
 
 Loss = Callable[[Tensor, Episodes], Tensor]
 """From the query's logits ``[episode, output]`` and the batch, to a scalar."""
@@ -26,6 +27,12 @@ _SHORT_NAMES = {"embed.W_E": "W_E", "unembed.W_U": "W_U", "unembed.b_U": "b_U"}
 class Callbacks:
     loss: Loss | None = None
     on_step: OnStep | None = None
+    episodes: EpisodeSource | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Of those that are given."""
+        return [name for name, function in vars(self).items() if function is not None]
 
 
 def checked_loss(loss: Loss, batch: Episodes, logits: Float[Tensor, "episode output"]) -> Float[Tensor, ""]:
@@ -52,7 +59,14 @@ def call_on_step(on_step: OnStep, step: int, weights: Weights) -> None:
     memory = {name: weight.data for name, weight in parameters.items()}
     before = {name: weight.clone() for name, weight in memory.items()}
     try:
-        on_step(step, given := dict(parameters))
+        given = dict(parameters)
+        returned = on_step(step, given)
+        live = {weight.untyped_storage().data_ptr() for weight in (*memory.values(), *parameters.values())}
+        if any(tensor.untyped_storage().data_ptr() not in live for tensor in _tensors_in(returned)):
+            raise MechiclError(
+                "on_step returned new tensors, which changes no weight: edit one in place, as in "
+                "parameters['W_E'].copy_(new), and return nothing."
+            )
         for name, tensor in given.items():
             if tensor is not parameters.get(name):
                 raise MechiclError(
@@ -69,6 +83,15 @@ def call_on_step(on_step: OnStep, step: int, weights: Weights) -> None:
     finally:
         for name, weight in parameters.items():
             weight.data = memory[name]
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    """Those that could be weights. An edit in place returns its tensor, and a logger may return a number."""
+    if isinstance(value, Tensor) and value.ndim:
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
 
 
 def label_reset(config: Config) -> OnStep:

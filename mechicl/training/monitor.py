@@ -9,7 +9,7 @@ import torch
 from mechicl.model.clamps import Clamping
 from mechicl.seeds import stream
 from mechicl.task.episodes import Episodes
-from mechicl.task.evaluations import Evaluation, Scores, evaluations
+from mechicl.task.evaluations import BATCH, Evaluation, Scores, evaluations
 from mechicl.task.layout import Layout, Ranks
 from mechicl.task.patterns import pattern_score
 from mechicl.task.sampler import Sampler
@@ -17,7 +17,6 @@ from mechicl.training.fast.transformer import FastTransformer, Trace
 from mechicl.training.mechanism import best_head, logit_parts
 from mechicl.training.network import Network
 
-_BATCH = 64
 _MECHANISM = "previous_token", "induction", "right_logit", "heads_share", "mlps_share"
 _STREAMS = {"icl_middle": "icl", "icl_band": "icl", "iwl_band": "iwl"}
 """Bands share a random stream, so they show the same images. Any other evaluation has the stream of its name."""
@@ -54,7 +53,7 @@ def _mechanism(network: Network, sampler: Sampler, episodes: int) -> dict[str, f
     rng, weights = stream(network.config.seed, "monitor", "mechanism", device=sampler.device), network.weights()
 
     def traces(kind: str, ranks: Ranks | None) -> Iterator[tuple[Trace, Episodes]]:
-        for part in sampler.sample(kind, episodes, rng, ranks).split(_BATCH):
+        for part in sampler.sample(kind, episodes, rng, ranks).split(BATCH):
             yield network.trace(network.fetch(part.tokens, rng), part.labels, part.classes), part
 
     with _evaluating(network):

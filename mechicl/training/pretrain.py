@@ -14,7 +14,7 @@ from mechicl.task.images.characters import Characters
 from mechicl.task.images.pixel_bank import PixelBank, TokenPixels, first_ids
 from mechicl.task.layout import TRANSFORMS
 
-_CLASSES_PER_STEP = 96
+CLASSES_PER_STEP = 96
 _SHARPNESS = 10.0
 _PEAK_RATE = 1e-2
 _OUTPUT_STD = 0.5
@@ -25,7 +25,7 @@ def draw_pairs(
     counts: Int[Tensor, " character"], heldout: int, rng: Generator
 ) -> tuple[Int[Tensor, " class"], Int[Tensor, "2 class"], Int[Tensor, "2 class"]]:
     """The character, two exemplars and transform of up to 96 different classes. No character is a held-out one."""
-    classes = torch.randperm((len(counts) - heldout) * TRANSFORMS, generator=rng)[:_CLASSES_PER_STEP]
+    classes = torch.randperm((len(counts) - heldout) * TRANSFORMS, generator=rng)[:CLASSES_PER_STEP]
     character = heldout + classes // TRANSFORMS
     available = counts[character]
     first, gap = torch.randint(2**31, (2, len(classes)), generator=rng)

@@ -15,6 +15,7 @@ from mechicl.errors import MechiclError
 from mechicl.progress import progress, say
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.matching import read_matching
+from mechicl.runs.version import versions
 from mechicl.system import check_writable
 from mechicl.task.images.sources import ADAPTABLE, fitted
 from mechicl.training.inputs import RunInputs, characters_for
@@ -23,7 +24,7 @@ from mechicl.training.logs import Row, describe, require_tensorboard, save_curve
 from mechicl.training.memory import require_memory
 from mechicl.training.monitor import is_built_in
 from mechicl.training.options import Options
-from mechicl.training.starting import read_start
+from mechicl.training.starting import read_start, require_choice_of_clamps
 from mechicl.training.trainer import Trainer, wants_bf16
 from mechicl.training.user_functions import NONE, UserFunctions
 
@@ -53,6 +54,7 @@ def start(
     if out:
         RunFolder(out).require_unused()
     check_writable(out or Path("runs"), folder=True)
+    require_choice_of_clamps(config, "clamp" in given or bool(functions.clamps))
     device = _checked_device(config, options)
     # The number of classes may yet shrink to fit the data. All else is refused before the data is read.
     require_memory(config if "classes" in given else replace(config, classes=2, supports=0), device)
@@ -65,7 +67,7 @@ def start(
     folder = RunFolder(out) if out else RunFolder.make_next(preset)
     with folder.locked():
         folder.require_unused()
-        folder.write_config(config.anchored(), functions=functions.record)
+        folder.write_config(config.anchored(), functions=functions.record, versions=versions())
         _prepare(folder, inputs, device, options)
         del inputs, characters
         _Run(folder, config, device, options, functions).finish(deadline)
@@ -74,7 +76,8 @@ def start(
 
 def resume(path: Path, options: Options, plot: bool = True, functions: UserFunctions = NONE) -> RunFolder:
     """Continues from the last saved state, or from the beginning if none was saved."""
-    folder, deadline = RunFolder(path), options.deadline()
+    folder = RunFolder(path)
+    deadline = options.deadline()
     if not folder.config_file.is_file():
         raise MechiclError(f"--resume {path} is not a run folder: give the --out of an earlier run, or start anew.")
     config = folder.read_config()
@@ -116,7 +119,9 @@ class _Run:
     def __init__(
         self, folder: RunFolder, config: Config, device: torch.device, options: Options, functions: UserFunctions
     ) -> None:
-        self.folder, self.config, self.options = folder, config, options
+        self.folder = folder
+        self.config = config
+        self.options = options
         stored, images = read_matching(folder)
         self.trainer = Trainer(stored, images, device, options.compile, functions.runner, functions.callbacks)
         self.evaluate = functions.evaluate and partial(functions.evaluate, self.trainer, images)
@@ -124,10 +129,11 @@ class _Run:
             source = read_start(config)
             self.trainer.start_from(source.weights, source.steps)
         spent = self.trainer.restore(folder.state_file) if folder.state_file.exists() else 0.0
-        self.began, self.saved = time.monotonic() - spent, self.trainer.step
+        self.began = time.monotonic() - spent
+        self.saved = self.trainer.step
         kept = min(config.snapshots, config.steps)
         self.snapshots = {config.steps * index // kept for index in range(kept + 1)} if kept else set()
-        self.suspects = [*["clamps"] * bool(functions.clamps), *functions.record.get("callbacks", ())]
+        self.suspects = (["clamps"] if functions.clamps else []) + functions.callbacks.names
         from_python = "call train_model again with resume=True" if functions.record else ""
         self.resume_command = from_python or options.resume_command(folder.path)
 
@@ -154,7 +160,9 @@ class _Run:
                 with self._saving_on_error("Your function") if self.suspects else nullcontext():
                     trainer.advance()
                 advance(1)
-                stopping, late, last = bool(signals), time.monotonic() > deadline, trainer.step == config.steps
+                stopping = bool(signals)
+                late = time.monotonic() > deadline
+                last = trainer.step == config.steps
                 measuring = last or trainer.step % config.eval_every == 0
                 saving = last or stopping or late or trainer.step % self.options.save_every == 0
                 if measuring or saving or trainer.step in self.snapshots:
@@ -180,10 +188,15 @@ class _Run:
     def _saving_on_error(self, culprit: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             if self.trainer.is_finite():
                 self._write(state=True)
-            error.add_note(f"{culprit} failed. The run is saved at step {self.saved}; {self.resume_command}.")
+            saved = f"The run is saved at step {self.saved}; {self.resume_command}."
+            if isinstance(error, Exception):
+                error.add_note(f"{culprit} failed. {saved}")
+            else:
+                # Python prints no note for sys.exit().
+                say(saved)
             raise
 
     def _record(self) -> Row:

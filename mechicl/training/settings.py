@@ -10,8 +10,17 @@ from mechicl.errors import MechiclError
 
 SHAPE = ("architecture", "match_parameters", "layers", "d_model", "heads", "mlp_width", "pairs")
 SCHEDULE = (
-    *("steps", "batch_size", "learning_rate", "label_rate_scale", "warmup_steps", "schedule", "precision"),
-    *("eval_every", "eval_episodes", "snapshots"),
+    "steps",
+    "batch_size",
+    "learning_rate",
+    "label_rate_scale",
+    "adam_epsilon",
+    "warmup_steps",
+    "schedule",
+    "precision",
+    "eval_every",
+    "eval_episodes",
+    "snapshots",
 )
 
 

@@ -6,6 +6,7 @@ from mechicl.config import Config, flag_of
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import sinusoids
 from mechicl.runs.checkpoint import POSITION_CODE, Checkpoint
+from mechicl.runs.folder import RunFolder
 from mechicl.task.images.characters import Characters
 from mechicl.task.layout import Layout
 
@@ -20,6 +21,15 @@ def read_start(config: Config) -> Checkpoint:
                 f"--init-from {config.init_from} has an edited W_pos, and training's is fixed: undo that."
             )
     return start
+
+
+def require_choice_of_clamps(config: Config, chosen: bool) -> None:
+    """Named clamps carry over. Functions cannot, so the user must say what takes their place."""
+    if config.init_from and not chosen and (points := RunFolder.find(config.init_from).functions()["clamps"]):
+        raise MechiclError(
+            f"--init-from {config.init_from} trained with functions as clamps on {', '.join(points)}, and is another "
+            "model without them: give them again as clamp= in mechicl.train_model, or lift them with --clamp none."
+        )
 
 
 def check_start(start: Checkpoint, config: Config, layout: Layout) -> None:
@@ -42,9 +52,7 @@ def start_notices(start: Checkpoint, config: Config, layout: Layout, characters:
     for name, off in (("freeze", "none"), ("weight_decay", 0), ("clamp", "none"), ("reset_labels_every", 0)):
         if (value := getattr(config, name)) and value == getattr(start.config, name):
             notices.append(f"It keeps {flag_of(name)} {value}; {off} would lift that.")
-    if clamped := start.folder.functions()["clamps"]:
-        notices.append(f"It trained with functions on {', '.join(clamped)}, which apply only if given again.")
-    if callbacks := start.folder.functions().get("callbacks"):
+    if callbacks := start.folder.functions()["callbacks"]:
         notices.append(f"It trained with {' and '.join(callbacks)}, which apply only if given again.")
     for name in ("image_size", "invert"):
         if getattr(config, name) != getattr(start.config, name):

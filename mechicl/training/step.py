@@ -36,6 +36,7 @@ class Step:
         self.rates = [torch.zeros((), device=device) for _ in range(2)]
         self.optimizer = torch.optim.Adam(
             [{"params": others, "lr": self.rates[0]}, {"params": tables, "lr": self.rates[1]}],
+            eps=network.config.adam_epsilon,
             fused=True,
             capturable=self.graphed,
         )

@@ -24,6 +24,7 @@ from mechicl.seeds import seeded_globally, stream
 from mechicl.task.episodes import Episodes
 from mechicl.task.sampler import STEPS_PER_DRAW, Sampler
 from mechicl.training.callbacks import Callbacks, call_on_step, checked_loss, label_reset
+from mechicl.training.episode_source import draw_from
 from mechicl.training.monitor import measure
 from mechicl.training.network import Network, Runner
 from mechicl.training.step import Step
@@ -32,6 +33,8 @@ from mechicl.training.step import Step
 def learning_rate(config: Config, step: int) -> float:
     """The rate of the ``step``-th update, counting from 1. Past the end of a schedule that decays to 0, it is 0."""
     warm_up = step / config.warmup_steps
+    if config.schedule == "constant":
+        return config.learning_rate * min(warm_up, 1.0)
     if config.schedule == "inverse-sqrt":
         return config.learning_rate * min(warm_up, warm_up**-0.5)
     return config.learning_rate * min(warm_up, 1.0, 4 * max(0, config.steps + 1 - step) / config.steps)
@@ -58,7 +61,9 @@ class Trainer:
         runner: Runner | None = None,
         callbacks: Callbacks | None = None,
     ) -> None:
-        self.config, self.device, self.origin = config, device, origin(config, images)
+        self.config = config
+        self.device = device
+        self.origin = origin(config, images)
         self.network = Network(config, images, wants_bf16(config, device), runner).to(device)
         self.sampler = Sampler(self.network.layout, images.counts, config).to(device)
         self.update = Step(self.network, device, compile)
@@ -66,7 +71,9 @@ class Trainer:
         self.rows: list[dict[str, Any]] = []
         self._drawn: Episodes | None = None
         callbacks = callbacks or Callbacks()
-        self._loss, self._runs_functions = callbacks.loss, runner is not None or callbacks.loss is not None
+        self._loss = callbacks.loss
+        self._source = callbacks.episodes
+        self._runs_functions = runner is not None or callbacks.loss is not None
         self._on_step = [label_reset(config)] if config.reset_labels_every else []
         self._on_step += [] if callbacks.on_step is None else [callbacks.on_step]
         self.on_step_due = False
@@ -79,13 +86,13 @@ class Trainer:
             weight.copy_(weights[name])
         self.steps_before = steps_before
 
-    def advance(self, rate: float | None = None) -> None:
-        """Takes the next step, at the schedule's rate unless another is given.
+    def advance(self) -> None:
+        """Takes the next step.
 
         If a user's function raises an error, the state is still one that can be saved and resumed.
         """
         if not self.on_step_due:
-            self._update(learning_rate(self.config, self.step + 1) if rate is None else rate)
+            self._update(learning_rate(self.config, self.step + 1))
         if self._on_step:
             self.on_step_due = True
             with seeded_globally(self._stream("on_step", self.step).initial_seed(), self.device):
@@ -94,18 +101,25 @@ class Trainer:
             self.on_step_due = False
 
     def _update(self, rate: float) -> None:
-        config, (draw, place) = self.config, divmod(self.step, STEPS_PER_DRAW)
-        if place == 0:
+        if self.step % STEPS_PER_DRAW == 0:
             self.update.flush_moments()
-        if place == 0 or self._drawn is None:
-            self._drawn = self.draw(draw)
-        batch = self._drawn[place * config.batch_size : (place + 1) * config.batch_size]
+        batch = self._next_batch()
         images = self.network.fetch(batch.tokens, self._stream("noise", self.step))
         loss = None if self._loss is None else partial(checked_loss, self._loss, batch)
         classes = [batch.classes] if self.network.clamped else []
         with self._running_functions() if self._runs_functions else nullcontext():
             self.update(images, batch.labels, rate, *classes, loss=loss)
         self.step += 1
+
+    def _next_batch(self) -> Episodes:
+        if self._source is not None:
+            with seeded_globally(self._stream("source", self.step).initial_seed(), self.device):
+                return draw_from(self._source, self.step + 1, self.sampler, self._stream("sample", self.step))
+        draw, place = divmod(self.step, STEPS_PER_DRAW)
+        if place == 0 or self._drawn is None:
+            self._drawn = self.draw(draw)
+        size = self.config.batch_size
+        return self._drawn[place * size : (place + 1) * size]
 
     @contextmanager
     def _running_functions(self) -> Iterator[None]:
@@ -114,7 +128,7 @@ class Trainer:
         try:
             with seeded_globally(self._stream("clamps", self.step + 1).initial_seed(), self.device):
                 yield
-        except Exception:
+        except BaseException:
             for value, before in averages:
                 value.copy_(before)
             raise

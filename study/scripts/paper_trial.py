@@ -2,34 +2,39 @@
 
 omniglot-paper-12l trains on, with all of its Transformer free. Half of each batch is the usual training. If copying
 were one general skill, the extra episodes would help all labels alike. The bands change arms from seed to seed.
-
-Predicted, and committed before its first run: in every seed, the first arm of each kind raises full-output ICL by 0.15
-or more, and by 0.1 more than any of its controls. The middle ranks lose less than 0.05.
 """
 
+import argparse
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 
 import torch
-import torch.nn.functional as F
 
-from mechicl import Accuracy, HookedModel, load
-from mechicl.progress import progress
+from mechicl import Accuracy, HookedModel, load, train_model
 from mechicl.runs.version import FORMAT
 from mechicl.seeds import stream
 from mechicl.studies.accuracy.study import accuracy
-from mechicl.task.episodes import Episodes
+from mechicl.task.episodes import Episodes, interleave
 from mechicl.task.evaluations import Evaluation
 from mechicl.task.layout import Ranks
 from mechicl.task.sampler import Sampler
 from study.scripts.results import write_result
 
-SEEDS, STEPS, EPISODES = 3, 1000, 1024
-_RATE, _WARMUP, _EPSILON = 1e-4, 100, 1e-5
+CHECKPOINT = "omniglot-paper-12l"
+SEEDS = 3
+STEPS = 1000
+EPISODES = 1024
+_RATE = 1e-4
+_WARMUP = 100
+_EPSILON = 1e-5
 """With Adam's usual epsilon, fresh moments would push every label that is not asked for down at the full rate."""
-_BURSTY, _NON_BURSTY, _EXTRA = 14, 2, 4
-_RARE, _COMMON = [(12_501, 12_600), (12_601, 12_700), (12_701, 12_800)], [(1, 5), (6, 10)]
+_BURSTY = 14
+_NON_BURSTY = 2
+_EXTRA = 4
+_RARE = [(12_501, 12_600), (12_601, 12_700), (12_701, 12_800)]
+_COMMON = [(1, 5), (6, 10)]
 _LITTLE_KNOWN = 5001, 12_000
 
 Draw = Callable[[Sampler, Ranks, torch.Generator], Episodes]
@@ -89,23 +94,41 @@ class Trial:
     arms: dict[str, list[Change]]
 
 
-def train(model: HookedModel, extras: list[tuple[Draw, Ranks]], steps: int, seed: int) -> None:
-    sampler, rng = model.sampler, stream(seed, "trial")
-    weights = [each for name, each in model.named_parameters() if not name.startswith("encoder")]
-    optimizer = torch.optim.Adam(weights, _RATE, eps=_EPSILON, fused=True)
-    with progress(f"Training seed {seed}", steps) as advance:
-        for step in range(steps):
-            optimizer.param_groups[0]["lr"] = _RATE * min(1, (step + 1) / _WARMUP)
-            usual = sampler.sample("bursty", _BURSTY, rng), sampler.sample("non_bursty", _NON_BURSTY, rng)
-            batch = Episodes.join([*usual, *(draw(sampler, ranks, rng) for draw, ranks in extras)])
-            optimizer.zero_grad()
-            F.cross_entropy(model.query_logits(batch.tokens), batch.labels[:, -1]).backward()
-            optimizer.step()
-            advance(1)
+def train(model: HookedModel, extras: list[tuple[Draw, Ranks]], steps: int, seed: int, data: str) -> None:
+    """In place, on the images that the checkpoint ships with."""
+    sampler = model.sampler
+    rng = stream(seed, "trial")
+
+    def episodes(step: int, sample: object) -> Episodes:
+        bursty = sampler.sample("bursty", _BURSTY, rng)
+        non_bursty = sampler.sample("non_bursty", _NON_BURSTY, rng)
+        batch = Episodes.join([bursty, non_bursty, *(draw(sampler, ranks, rng) for draw, ranks in extras)])
+        # The checkpoint ships with the first few images of most classes, and a run numbers them all.
+        exemplars = batch.tokens[:, ::2] - sampler.starts[batch.classes]
+        images = sampler.layout.labels + batch.classes * model.config.exemplars + exemplars
+        return Episodes(interleave(images, batch.labels), batch.classes, batch.labels)
+
+    with TemporaryDirectory() as folder:
+        trained = train_model(
+            folder,
+            init_from=CHECKPOINT,
+            data=data,
+            episodes=episodes,
+            joint=False,
+            steps=steps,
+            learning_rate=_RATE,
+            warmup_steps=_WARMUP,
+            schedule="constant",
+            adam_epsilon=_EPSILON,
+            snapshots=0,
+            device="cpu",
+        )
+    model.load_state_dict(trained.state_dict())
 
 
-def run_seed(seed: int) -> dict[str, Change]:
-    model, draws = load("omniglot-paper-12l"), RARE_ARMS | COMMON_ARMS
+def run_seed(seed: int, data: str) -> dict[str, Change]:
+    model = load(CHECKPOINT)
+    draws = RARE_ARMS | COMMON_ARMS
     bands = {
         arm: ranks[(place + seed) % len(ranks)]
         for arms, ranks in ((RARE_ARMS, _RARE), (COMMON_ARMS, _COMMON))
@@ -113,9 +136,10 @@ def run_seed(seed: int) -> dict[str, Change]:
     } | {"middle ranks": model.sampler.layout.middle_ranks()}
 
     extras = [(draw, bands[arm]) for arm, draw in draws.items() if draw]
-    untouched, usual = deepcopy(model), deepcopy(model)
-    train(model, extras, STEPS, seed)
-    train(usual, [(_usual, ranks) for _, ranks in extras], STEPS, seed)
+    untouched = deepcopy(model)
+    usual = deepcopy(model)
+    train(model, extras, STEPS, seed, data)
+    train(usual, [(_usual, ranks) for _, ranks in extras], STEPS, seed, data)
 
     def change(test: Evaluation) -> Change:
         barred = deepcopy(model)
@@ -128,7 +152,10 @@ def run_seed(seed: int) -> dict[str, Change]:
 
 
 def main() -> None:
-    seeds = [run_seed(seed) for seed in range(SEEDS)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="omniglot", help="a copy of Omniglot (default: the download)")
+    data = parser.parse_args().data
+    seeds = [run_seed(seed, data) for seed in range(SEEDS)]
     trial = Trial(FORMAT, STEPS, EPISODES, {arm: [each[arm] for each in seeds] for arm in seeds[0]})
     write_result("trial-paper-12l", trial)
 

@@ -1,6 +1,7 @@
 """Tied output weights, a loss and an on_step of one's own, and errors in any function that a run is given."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,9 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import mechicl
-from mechicl.config import PRESETS
 from mechicl.runs.folder import RunFolder
-from mechicl.training.memory import require_memory
 
 Z = "blocks.1.attn.hook_z"
 
@@ -67,14 +66,14 @@ def test_resets_draw_new_label_weights_until_their_share_of_the_run_is_over(tiny
     assert jumps == [2, 4] and seen[3][0].equal(seen[3][1]) and not seen[4][0].equal(seen[4][1])
 
 
-def flaky(function, fails_at):
+def flaky(function, fails_at, error):
     """Raises an error at one call, and does nothing else then."""
     calls = []
 
     def called(*arguments, **named):
         calls.append(None)
         if len(calls) == fails_at:
-            raise KeyError("a bug")
+            raise error
         return function(*arguments, **named)
 
     return called
@@ -84,20 +83,34 @@ FUNCTIONS = {
     "loss": usual_loss,
     "on_step": lambda step, parameters: parameters["W_U"].mul_(0.9),
     "clamp": lambda z, hook: 0.5 * z,
+    "episodes": lambda step, sample: sample("bursty", 8),
+    "evaluations": lambda model: model.W_U.norm(),
 }
 
 
 @pytest.mark.parametrize(
-    ("name", "fails_at", "saved"), [("loss", 3, 2), ("on_step", 4, 4), ("clamp", 4, 2), ("clamp", 7, 4)]
+    ("name", "fails_at", "saved", "error"),
+    [
+        ("loss", 3, 2, KeyError),
+        ("loss", 3, 2, KeyboardInterrupt),
+        ("on_step", 4, 4, KeyError),
+        ("on_step", 3, 3, SystemExit),
+        ("clamp", 4, 2, SystemExit),
+        ("clamp", 7, 4, KeyError),
+        ("episodes", 3, 2, KeyboardInterrupt),
+        ("evaluations", 1, 4, SystemExit),
+    ],
 )
 def test_an_error_saves_the_run_and_the_mended_function_finishes_it_as_if_nothing_had_happened(
-    tiny, tmp_path, name, fails_at, saved
+    tiny, tmp_path, capsys, name, fails_at, saved, error
 ):
     def given(function):
-        return {name: {Z: function} if name == "clamp" else function, "joint": True}
+        return {name: {Z: function} if name in ("clamp", "evaluations") else function, "joint": True}
 
-    with pytest.raises(KeyError, match=f"saved at step {saved}"):
-        tiny(tmp_path / "cut", **given(flaky(FUNCTIONS[name], fails_at)))
+    with pytest.raises(error) as raised:
+        tiny(tmp_path / "cut", **given(flaky(FUNCTIONS[name], fails_at, error)))
+    assert f"saved at step {saved}" in (raised.value.__notes__[0] if error is KeyError else capsys.readouterr().err)
+    assert mechicl.load(tmp_path / "cut", clamps=False).steps_trained == saved
     mended = tiny(tmp_path / "cut", resume=True, **given(FUNCTIONS[name]))
     same(mended, tiny(tmp_path / "whole", **given(FUNCTIONS[name])))
     cut, whole = (
@@ -106,7 +119,7 @@ def test_an_error_saves_the_run_and_the_mended_function_finishes_it_as_if_nothin
     assert json.dumps(cut) == json.dumps(whole)
 
 
-def test_a_run_does_not_resume_without_its_functions_or_under_another_clamp(tiny, tmp_path, call, capsys):
+def test_a_run_does_not_resume_without_its_functions_or_under_another_clamp(tiny, tmp_path, call):
     def scaled(factor):
         return {Z: lambda z, hook: factor * z}
 
@@ -115,8 +128,47 @@ def test_a_run_does_not_resume_without_its_functions_or_under_another_clamp(tiny
         with pytest.raises(mechicl.MechiclError, match=message):
             tiny(tmp_path / "run", resume=True, **given)
     assert call("train", "--resume", "run")[0] == 2
-    tiny(tmp_path / "run", resume=True, clamp=scaled(0.5), loss=lambda logits, batch: logits.std())
-    assert "The code of loss= is not what the run began with" in capsys.readouterr().err
+    # As the last release recorded its callbacks.
+    stored = json.loads((file := tmp_path / "run" / "config.json").read_text())
+    stored["functions"]["callbacks"] = {"loss": "0123456789ab"}
+    file.write_text(json.dumps(stored))
+    assert tiny(tmp_path / "run", resume=True, clamp=scaled(0.5), loss=usual_loss).steps_trained == 4
+
+
+def test_a_run_with_a_function_as_its_clamp_is_never_taken_for_one_without(tiny, call):
+    run = tiny(clamp={Z: FUNCTIONS["clamp"]}, steps=1).cfg.model_name
+    evaluate = "evaluate", "--checkpoint", run, "--episodes", 2
+    train = "train", "--init-from", run
+    sweep = "sweep", "--grid", "alpha=1", "--init-from", run
+    for arguments, fix in [(evaluate, "--no-clamps"), (train, "--clamp none"), (sweep, "--clamp none")]:
+        status, _, err = call(*arguments)
+        assert status == 2 and Z in err and fix in err
+    assert call(*evaluate, "--no-clamps")[0] == 0
+    for clamp in ("none", {Z: FUNCTIONS["clamp"]}):
+        assert tiny(init_from=run, clamp=clamp).steps_trained == 2
+
+
+def test_a_source_of_episodes_trains_as_a_plain_loop_over_them_does(tiny):
+    batches = {}
+
+    def source(step, sample):
+        batches[step] = mechicl.Episodes.join([sample("bursty", 5), sample("icl_trained", 3, label_ranks=(1, 4))])
+        return batches[step]
+
+    found = tiny(episodes=source, schedule="constant", warmup_steps=2, adam_epsilon=1e-3)
+    assert list(batches) == [1, 2, 3, 4] and not batches[1].tokens.equal(batches[2].tokens)
+    model = mechicl.load(found.cfg.model_name, step=0)
+    optimizer = torch.optim.Adam([p for name, p in model.named_parameters() if "encoder" not in name], eps=1e-3)
+    for step, batch in batches.items():
+        optimizer.param_groups[0]["lr"] = found.config.learning_rate * min(1, step / 2)
+        optimizer.zero_grad()
+        usual_loss(model(batch.tokens)[:, -1], batch).backward()
+        optimizer.step()
+    assert_close(found.state_dict(), model.state_dict(), atol=1e-5, rtol=0)
+
+
+def spoilt(batch, part):
+    return replace(batch, **{part: getattr(batch, part) + 1})
 
 
 @pytest.mark.parametrize(
@@ -128,6 +180,14 @@ def test_a_run_does_not_resume_without_its_functions_or_under_another_clamp(tiny
         ({"loss": lambda logits, batch: logits.sum() * torch.nan}, "loss= gave nan"),
         ({"on_step": 3}, r"function of \(step, parameters\)"),
         ({"on_step": lambda step, p: p.update(W_E=p["W_E"] * 2)}, "in place"),
+        ({"on_step": lambda step, p: {"W_E": p["W_E"] * 2}}, "returned new tensors"),
+        ({"on_step": lambda step, p: p["W_U"] / 2}, "returned new tensors"),
+        ({"episodes": lambda step: None}, r"function of \(step, sample\)"),
+        ({"episodes": lambda step, sample: sample("bursty", 8).tokens}, "return Episodes"),
+        ({"episodes": lambda step, sample: sample("bursty", 7)}, "return 8 episodes"),
+        ({"episodes": lambda step, sample: spoilt(sample("bursty", 8), "labels")}, "not those in its tokens"),
+        ({"episodes": lambda step, sample: spoilt(sample("bursty", 8), "classes")}, "not of their classes"),
+        ({"episodes": FUNCTIONS["episodes"], "p_bursty": 1}, "leave one of them out"),
         ({"on_step": lambda step, p: p["W_E"].fill_(torch.nan)}, "check that your on_step"),
         ({"clamp": {Z: lambda z: z}}, r"function of \(activation, hook\)"),
         ({"clamp": {Z: lambda z, hook: z / 0}}, f"clamp on {Z} gave NaN"),
@@ -141,25 +201,6 @@ def test_a_faulty_function_is_named(tiny, given, message, unchecked):
 
 def test_a_clamp_may_return_float64(tiny):
     same(tiny(clamp={Z: lambda z, hook: z.double()}), tiny(clamp={Z: lambda z, hook: z}))
-
-
-@pytest.mark.parametrize(
-    ("flags", "fix"),
-    [("--layers 96 --d-model 2048", "--layers, --d-model"), ("--batch-size 4096 --pairs 128 --exemplars 1", "--pairs")],
-)
-@pytest.mark.parametrize("command", ["train", "sweep --grid seed=0"])
-def test_a_run_that_cannot_fit_is_refused_before_any_work(call, tmp_path, monkeypatch, command, flags, fix):
-    monkeypatch.setattr("mechicl.training.memory.total_bytes", lambda device: 24 * 10**9)
-    status, _, err = call(*command.split(), *flags.split(), "--out", "run")
-    assert status == 2 and "GB of memory" in err and fix in err and not (tmp_path / "run").exists()
-
-
-def test_the_presets_fit_on_a_small_laptop(monkeypatch):
-    monkeypatch.setattr("mechicl.training.memory.total_bytes", lambda device: 2 * 10**9)
-    for config in PRESETS.values():
-        require_memory(config, torch.device("cpu"))
-    with pytest.raises(mechicl.MechiclError, match="--image-size"):
-        require_memory(PRESETS["paper"].override({"batch_size": 256}), torch.device("cpu"))
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -106,8 +106,9 @@ def test_functions_train_as_the_named_clamps_that_they_spell_out(tiny):
     assert rows(named)[0]["induction"] == pytest.approx(1) == rows(named)[0]["previous_token"]
     tokens = mechicl.sample_episodes(named, "bursty", 8).tokens
     assert_close(spelled.query_logits(tokens), named.query_logits(tokens), atol=1e-3, rtol=0)
-    with pytest.warns(UserWarning, match="opens without them"):
-        bare = mechicl.load(spelled.cfg.model_name)
+    with pytest.raises(MechiclError, match="clamps=False"):
+        mechicl.load(spelled.cfg.model_name)
+    bare = mechicl.load(spelled.cfg.model_name, clamps=False)
     assert_close(bare(tokens), mechicl.load(named.cfg.model_name, clamps=False)(tokens), atol=1e-3, rtol=0)
     assert not bare.query_logits(tokens).allclose(named.query_logits(tokens), atol=0.01)
 

@@ -1,3 +1,7 @@
+import json
+import shlex
+import sys
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -6,8 +10,10 @@ import mechicl
 from benchmarks.plain import PlainModel
 from mechicl import MechiclError
 from mechicl.config import PRESETS, Config
+from mechicl.model.architecture import truncated_normal
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
+from mechicl.training.fast.kernels.library import compile_kernels
 from mechicl.training.inputs import RunInputs
 from mechicl.training.options import Options
 from mechicl.training.run import start
@@ -24,6 +30,26 @@ def test_the_paper_s_schedule():
 def test_the_quick_schedule():
     config = Config(steps=4000, learning_rate=1.0)
     assert [learning_rate(config, step) for step in (250, 500, 3001, 3501, 4000)] == [0.5, 1, 1, 0.5, 0.001]
+
+
+def test_a_seed_gives_the_same_weights_whichever_way_pytorch_truncates(monkeypatch):
+    """The expected values are those of nn.init.trunc_normal_ in PyTorch 2.13."""
+    monkeypatch.delattr(torch.nn.init, "trunc_normal_")
+    values = truncated_normal((50, 20), 1.0, torch.Generator().manual_seed(0), rescaled=False)
+    assert values.abs().max() <= 2
+    assert [values.sum().item(), values.square().sum().item()] == pytest.approx([9.58807, 743.92877], abs=1e-3)
+
+
+def test_a_run_records_its_versions(smoke_run):
+    versions = json.loads((smoke_run / "config.json").read_text())["versions"]
+    assert (versions["mechicl"], versions["torch"]) == (mechicl.__version__, torch.__version__)
+
+
+def test_the_compiler_may_be_a_command_with_flags(monkeypatch, tmp_path):
+    (script := tmp_path / "my compiler.py").write_text("import sys; sys.exit(f'given {sys.argv[1]}')")
+    monkeypatch.setenv("CXX", shlex.join([sys.executable, str(script), "-O2"]))
+    with pytest.raises(RuntimeError, match="given -O2"):
+        compile_kernels.__wrapped__(d_head=1)
 
 
 def test_the_loss_falls_and_the_folder_is_whole(smoke_run):

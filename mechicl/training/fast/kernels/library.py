@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import shlex
 import subprocess
 import tempfile
 from functools import cache
@@ -28,12 +29,13 @@ class Kernels:
 
 @cache
 def compile_kernels(d_head: int, target: str = _NATIVE) -> Kernels:
-    """With the compiler that ``CXX`` names, or else ``c++``. It takes a few seconds, so nothing is kept on disk."""
+    """With the command in ``CXX``, or else ``c++``. It takes a few seconds, so nothing is kept on disk."""
+    compiler = shlex.split(os.environ.get("CXX") or "c++", posix=os.name == "posix")
     flags = ["-std=c++17", "-O3", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
     sources = sorted(Path(__file__).parent.glob("*.cpp"))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         library = os.path.join(folder, "kernels.so")
-        argv = [os.environ.get("CXX", "c++"), *flags, f"-DD_HEAD={d_head}", *map(str, sources), "-o", library]
+        argv = [*compiler, *flags, f"-DD_HEAD={d_head}", *map(str, sources), "-o", library]
         done = subprocess.run(argv, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise RuntimeError(f"{argv[0]} failed: {done.stderr}")
