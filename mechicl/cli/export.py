@@ -5,6 +5,7 @@ from pathlib import Path
 from mechicl.cli.checkpoint import CheckpointParser, opened, provenance
 from mechicl.cli.command import print_json
 from mechicl.system import command_line
+from mechicl.text import printable
 
 
 def main(argv: list[str]) -> None:
@@ -20,5 +21,5 @@ def main(argv: list[str]) -> None:
     if args.json:
         print_json(provenance(args) | {"export": str(out)})
     else:
-        print(f"Exported {args.checkpoint} to {out}. To load it and check its logits:")
-        print(command_line("python", out / "load.py"))
+        print(printable(f"Exported {args.checkpoint} to {out}. To load it and check its logits:"))
+        print(printable(command_line("python", out / "load.py")))

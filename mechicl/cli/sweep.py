@@ -13,6 +13,7 @@ from mechicl.config import PRESETS, check_range, parse_setting
 from mechicl.errors import MechiclError
 from mechicl.sweeps.plan import Run, choose, plan
 from mechicl.sweeps.studies import studies
+from mechicl.text import printable
 
 
 class _RunsFailed(MechiclError):
@@ -93,7 +94,8 @@ def main(argv: list[str]) -> None:
         if args.json:
             print_json({"runs": [{"study": run.study, "run": run.key, "config": asdict(run.config)} for run in runs]})
         else:
-            print(*(f"{run.key}  {run.config.steps:>9,} steps  {run}" for run in runs), sep="\n")
+            for run in runs:
+                print(printable(f"{run.key}  {run.config.steps:>9,} steps  {run}"))
         return
     failed = {} if args.plot_only else _train(args, runs, out, results)
 

@@ -9,6 +9,7 @@ from mechicl.cli.settings import add_settings, given_options, given_settings
 from mechicl.config import PRESETS, flag_of
 from mechicl.errors import MechiclError
 from mechicl.system import command_line
+from mechicl.text import printable_lines
 from mechicl.training.settings import configured
 
 
@@ -54,4 +55,4 @@ def main(argv: list[str]) -> None:
         state = {"finished": step == folder.read_config().steps, "step": step}
         print_json({"run": str(folder.path), **state, "metrics": [None, *folder.read_metrics()][-1], "next": following})
     else:
-        print(f"{text}\n{following}")
+        print(printable_lines(f"{text}\n{following}"))

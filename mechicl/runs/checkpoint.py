@@ -42,6 +42,11 @@ class Checkpoint:
         """Of all the training behind the weights, with that of the runs that this one started from."""
         return int(self.notes.get("step", self.config.steps) + self.notes.get("steps_before", 0))
 
+    @property
+    def can_redraw(self) -> bool:
+        """Whether its seed gives its training episodes again on a CPU. A GPU or a user's source draws others."""
+        return set(self.notes.get("devices", ())) <= {"cpu"} and "episodes" not in self.folder.functions()["callbacks"]
+
 
 def _require_step(folder: RunFolder, step: int | None, name: str) -> None:
     if step is None:

@@ -69,6 +69,8 @@ class Trainer:
         self.update = Step(self.network, device, compile)
         self.step = self.steps_before = 0
         self.rows: list[dict[str, Any]] = []
+        self.devices: set[str] = set()
+        """The kinds that have taken steps. Each draws other episodes from the same seed."""
         self._drawn: Episodes | None = None
         callbacks = callbacks or Callbacks()
         self._loss = callbacks.loss
@@ -110,6 +112,7 @@ class Trainer:
         with self._running_functions() if self._runs_functions else nullcontext():
             self.update(images, batch.labels, rate, *classes, loss=loss)
         self.step += 1
+        self.devices.add(self.device.type)
 
     def _next_batch(self) -> Episodes:
         if self._source is not None:
@@ -169,7 +172,7 @@ class Trainer:
         write_tensors(path, tensors, notes | self._notes())
 
     def _notes(self) -> dict[str, Any]:
-        return {"step": self.step, "steps_before": self.steps_before} | self.origin
+        return {"step": self.step, "steps_before": self.steps_before, "devices": sorted(self.devices)} | self.origin
 
     def restore(self, path: Path) -> float:
         """Returns the seconds spent so far."""
@@ -179,6 +182,7 @@ class Trainer:
         self.step = notes["step"]
         self.steps_before = notes.get("steps_before", 0)
         self.rows = upgrade.metrics_rows(notes["rows"], path)
+        self.devices = set(notes.get("devices", ()))
         self.on_step_due = notes.get("on_step_due", False)
         # Sums are split among the threads, so their number decides the last bits.
         if self.device.type == "cpu" and torch.get_num_threads() != notes["threads"] <= (os.cpu_count() or 1):

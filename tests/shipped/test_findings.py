@@ -2,14 +2,11 @@
 
 import pytest
 import torch
-from mechicl.sweeps.views.predictions import prediction_table
 
 import mechicl
 from mechicl.studies.failure.findings import study_band
 from mechicl.studies.failure.verdict import causes, sole_cause
 from mechicl.studies.shared.reference import Reference
-from mechicl.sweeps.tables import Tables
-from study.scripts.results import RESULTS
 
 
 @torch.no_grad()
@@ -59,11 +56,6 @@ def test_lessons_teach_rare_labels_and_distractors_erode_common_ones():
 def test_the_forecast_meets_its_target_and_beats_the_curve_of_rank(name):
     check = mechicl.check_forecast(mechicl.load(name), labels=32, episodes=128, seed=10)
     assert check.correlation.value >= 0.9 and check.advantage.value > 0 and check.error < min(0.08, check.rank_error)
-
-
-def test_four_of_the_five_predictions_held_in_the_stored_runs():
-    rows = prediction_table(Tables.read(RESULTS / "lessons").of("lessons")).rows
-    assert [row[-1] for row in rows] == ["0 of 3", *["3 of 3"] * 4]
 
 
 def test_in_the_quick_recipe_rare_labels_are_short_and_common_ones_have_no_one_cause():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import mechicl
+from mechicl.runs.checkpoint import Checkpoint
 from mechicl.runs.folder import RunFolder
 
 Z = "blocks.1.attn.hook_z"
@@ -156,6 +157,7 @@ def test_a_source_of_episodes_trains_as_a_plain_loop_over_them_does(tiny):
         return batches[step]
 
     found = tiny(episodes=source, schedule="constant", warmup_steps=2, adam_epsilon=1e-3)
+    assert not Checkpoint.read(found.cfg.model_name, None).can_redraw
     assert list(batches) == [1, 2, 3, 4] and not batches[1].tokens.equal(batches[2].tokens)
     model = mechicl.load(found.cfg.model_name, step=0)
     optimizer = torch.optim.Adam([p for name, p in model.named_parameters() if "encoder" not in name], eps=1e-3)

@@ -1,6 +1,7 @@
 import json
 import shlex
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from benchmarks.plain import PlainModel
 from mechicl import MechiclError
 from mechicl.config import PRESETS, Config
 from mechicl.model.architecture import truncated_normal
+from mechicl.runs.checkpoint import Checkpoint
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
 from mechicl.training.fast.kernels.library import compile_kernels
@@ -43,6 +45,12 @@ def test_a_seed_gives_the_same_weights_whichever_way_pytorch_truncates(monkeypat
 def test_a_run_records_its_versions(smoke_run):
     versions = json.loads((smoke_run / "config.json").read_text())["versions"]
     assert (versions["mechicl"], versions["torch"]) == (mechicl.__version__, torch.__version__)
+
+
+def test_a_run_records_the_devices_that_drew_its_episodes(smoke_run):
+    stored = Checkpoint.read(smoke_run, None)
+    assert stored.notes["devices"] == ["cpu"] and stored.can_redraw
+    assert not replace(stored, notes={"devices": ["cpu", "cuda"]}).can_redraw
 
 
 def test_the_compiler_may_be_a_command_with_flags(monkeypatch, tmp_path):

@@ -43,9 +43,9 @@ class Exposure:
 
 
 def count_exposure(reference: Reference, stored: Checkpoint) -> Exposure | None:
-    """None if the run took no steps of its own, or has too few labels."""
+    """None if the run took no steps of its own, has too few labels, or drew episodes that cannot be drawn again."""
     layout, steps = reference.layout, int(stored.notes.get("step", stored.config.steps))
-    if not steps or (half := layout.trained_labels // 2) < _LEAST_LABELS:
+    if not steps or not stored.can_redraw or (half := layout.trained_labels // 2) < _LEAST_LABELS:
         return None
     scores = {row["step"]: row.get("induction") or 0 for row in stored.folder.read_metrics() if row["step"] <= steps}
     risen = [step for step, value in scores.items() if value >= max(scores.values()) / 2 > 0]

@@ -8,13 +8,13 @@ import pandas as pd
 import seaborn
 from matplotlib.figure import Figure
 
+from mechicl.studies.table import Table
 from mechicl.sweeps.conditions import CURE_ARMS, CURE_PAPER_ARMS
 from mechicl.sweeps.dynamics import ICL_APPEARS, with_dynamics
 from mechicl.sweeps.plan import as_value
 from mechicl.sweeps.tables import Tables
 from mechicl.sweeps.views.cells import seed_by_seed, spread
 from mechicl.task.layout import UNTRAINED, band_name
-from mechicl.text import Table
 
 _MEASURES = {"icl_band_full": "Full-output ICL", "icl_band_two_choice": "Two-choice ICL", "iwl_band_full": "IWL"}
 _SPREAD = "Each cell is the mean [lowest, highest] over seeds."
@@ -53,7 +53,9 @@ def band_table(measure: str, study: Tables) -> Table:
         for name, runs in found.groupby("name", sort=False)
     ]
     of = "classes" if measure.startswith("iwl") else "labels"
-    return Table(f"{_MEASURES[measure]}, by the rank of the {of}. {_SPREAD}", ["condition", *bands], rows)
+    return Table(
+        f"{_MEASURES[measure]}, by the rank of the {of}. {_SPREAD}", pd.DataFrame(rows, columns=["condition", *bands])
+    )
 
 
 def onset_table(study: Tables) -> Table:
@@ -62,7 +64,7 @@ def onset_table(study: Tables) -> Table:
         for name, runs in _named(with_dynamics(study)).groupby("name", sort=False)
     ]
     caption = f"The first row of metrics with a two-choice ICL of {ICL_APPEARS}, seed by seed."
-    return Table(caption, ["condition", "steps, middle labels", "steps, 100 rarest labels"], rows)
+    return Table(caption, pd.DataFrame(rows, columns=["condition", "steps, middle labels", "steps, 100 rarest labels"]))
 
 
 CURE_TABLES: list[Callable[[Tables], Table]] = [*(partial(band_table, measure) for measure in _MEASURES), onset_table]

@@ -6,23 +6,24 @@ from itertools import pairwise
 
 import pandas as pd
 
+from mechicl.studies.table import Table
 from mechicl.sweeps.dynamics import ICL_APPEARS, ICL_FADES, sooner, with_dynamics
 from mechicl.sweeps.published import CLAMP_LOSS, CLAMP_SEQUENCES
 from mechicl.sweeps.tables import Tables
 from mechicl.sweeps.views.bands import CURE_TABLES, band_table
 from mechicl.sweeps.views.cells import seed_by_seed, spread
-from mechicl.text import Table
 
 
 def onset_table(study: Tables) -> Table:
-    runs, rows = with_dynamics(study).query("status == 'finished'"), []
+    runs = with_dynamics(study).query("status == 'finished'")
+    rows = []
     for condition, group in runs.groupby("condition", sort=False):
         theirs = CLAMP_SEQUENCES.get(group["clamp"].iloc[0])
         steps = seed_by_seed(group.steps_to_icl), seed_by_seed(group.steps_to_loss)
         rows.append([condition, *steps, f"{theirs:,}" if theirs else ""])
     columns = ["condition", f"steps to ICL of {ICL_APPEARS}", f"steps to a loss of {CLAMP_LOSS}", "published sequences"]
     caption = "Steps are given seed by seed. The last column is Singh et al.'s (2024), to the same loss. "
-    return Table(caption + _ordering(runs), columns, rows)
+    return Table(caption + _ordering(runs), pd.DataFrame(rows, columns=columns))
 
 
 def _ordering(runs: pd.DataFrame) -> str:
@@ -37,8 +38,13 @@ def _ordering(runs: pd.DataFrame) -> str:
 
 def fading_table(study: Tables) -> Table:
     runs = with_dynamics(study).query("status == 'finished'")
-    titles = {"peak_two_choice": "two-choice ICL, peak", "icl_rare_two_choice": "end"}
-    titles |= {"peak_full": "full-output ICL, peak", "icl_rare_full": "end", "iwl_rare_full": "IWL, end"}
+    titles = {
+        "peak_two_choice": "two-choice ICL, peak",
+        "icl_rare_two_choice": "two-choice ICL, end",
+        "peak_full": "full-output ICL, peak",
+        "icl_rare_full": "full-output ICL, end",
+        "iwl_rare_full": "IWL, end",
+    }
     rows = [
         [condition, seed_by_seed(group.steps_to_fade), *(spread(group[column]) for column in titles)]
         for condition, group in runs.groupby("condition", sort=False)
@@ -47,7 +53,7 @@ def fading_table(study: Tables) -> Table:
         f"ICL has faded once its full-output accuracy has passed {ICL_FADES} and stays below that again. Those steps "
         "are given seed by seed. A peak is the best row of metrics, so chance raises it a little."
     )
-    return Table(caption, ["condition", "steps until ICL fades", *titles.values()], rows)
+    return Table(caption, pd.DataFrame(rows, columns=["condition", "steps until ICL fades", *titles.values()]))
 
 
 SUMMARIES: dict[str, Sequence[Callable[[Tables], Table]]] = {

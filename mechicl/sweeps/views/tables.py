@@ -14,7 +14,7 @@ from mechicl.sweeps.tables import Tables
 from mechicl.sweeps.views.cells import spread
 from mechicl.sweeps.views.dynamics import SUMMARIES
 from mechicl.sweeps.views.plots import plot_study
-from mechicl.text import print_table, print_text
+from mechicl.text import print_table, print_text, printable
 from probes import save_figure
 
 _COLUMNS = {
@@ -61,10 +61,8 @@ def show(chosen: Mapping[str, Study], tables: Tables, figures: Mapping[str, Path
                 rows[-1] += [f"{group.parameters.iloc[0]:,}", f"{group.flops.mean() / 1e12:.3g}"]
         print_table(["condition", "seeds", *titles.values(), *costs], rows)
         for summary in SUMMARIES.get(name, ()) if (runs.status == "finished").any() else ():
-            table = summary(tables.of(name))
-            print_table(table.columns, table.rows)
-            print_text(table.caption)
-        print(f"Saved the figure as {path}")
+            summary(tables.of(name)).show()
+        print(f"Saved the figure as {printable(str(path))}")
     if figures:
         print()
         print_text(
@@ -74,7 +72,9 @@ def show(chosen: Mapping[str, Study], tables: Tables, figures: Mapping[str, Path
             "which its code tests; then under the 100 rarest, which vary less. "
             "Two-choice chance is 0.5. Induction is the best head's score, from 0 at chance to 1."
         )
-        print(f"Every run's figures are in {path.parent / 'runs.csv'}, and each condition's in conditions.csv")
+        print(
+            f"Every run's figures are in {printable(str(path.parent / 'runs.csv'))}, and each condition's in conditions.csv"
+        )
 
 
 def _cell(runs: pd.DataFrame, column: str) -> str:
