@@ -1,28 +1,92 @@
-"""The stored output of the commands, in docs/results."""
+"""The stored output of the commands and scripts, in study/results, and tidy frames of it."""
 
 import json
+import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import TypeAdapter
+import numpy as np
+import pandas as pd
+
+from mechicl.studies.shape import plain
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "study" / "results"
+ESTIMATE = ["value", "low", "high"]
 
-Rows = list[list[str]]
-"""A table's header, and then its body."""
-T = TypeVar("T")
-
-
-def read_result(name: str) -> Any:
-    return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
+Row = dict[str, Any]
 
 
 def write_result(name: str, result: Any) -> None:
-    """A dataclass, as `read_as` takes it."""
-    (RESULTS / f"{name}.json").write_bytes(TypeAdapter(type(result)).dump_json(result) + b"\n")
+    (RESULTS / f"{name}.json").write_text(json.dumps(plain(result)) + "\n", encoding="utf-8")
 
 
-def read_as(kind: type[T], name: str) -> T:
-    """As the dataclass that the command printed."""
-    return TypeAdapter(kind).validate_python(read_result(name))
+def frame(path: str) -> pd.DataFrame:
+    """A row for each estimate at a path into the results, such as ``forecast-{model}.json:tables/check``.
+
+    A ``{name}`` matches any file or key there, and becomes a column. A sweep's CSV file takes no keys: it gives its
+    rows with their runs' settings, and each measurement as a ``measure`` and its ``value``.
+    """
+    files, _, keys = path.partition(":")
+    if files.endswith(".csv"):
+        return _sweep(RESULTS / files)
+    pattern = re.sub(r"{(\w+)}", r"(?P<\1>.+)", files)
+    rows: list[Row] = []
+    for file in sorted(RESULTS.rglob("*.json*")):
+        if match := re.fullmatch(pattern, file.relative_to(RESULTS).as_posix()):
+            rows += _rows(_read(file), keys.split("/"), match.groupdict())
+    if not rows:
+        raise KeyError(f"Nothing in {RESULTS} matches {path}.")
+    return pd.DataFrame(rows)
+
+
+@cache
+def _read(file: Path) -> Any:
+    text = file.read_text(encoding="utf-8")
+    if file.suffix == ".jsonl":
+        return {row["step"]: row for row in map(json.loads, text.splitlines())}
+    return json.loads(text)
+
+
+def _sweep(file: Path) -> pd.DataFrame:
+    table = pd.read_csv(file)
+    if "study" not in table:
+        table = table.merge(pd.read_csv(file.with_name("runs.csv"), usecols=["run", "study", "condition"]))
+    measures = [column for column in table if column.startswith(("icl_", "iwl_", "induction"))]
+    return table.melt(list(table.columns.difference(measures)), measures, "measure")
+
+
+def _rows(node: Any, keys: list[str], labels: Row) -> Iterator[Row]:
+    if not keys:
+        yield from (labels | row for row in _estimates(node))
+        return
+    if not isinstance(node, dict | list):
+        return
+    key, *rest = keys
+    for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+        if key.startswith("{"):
+            yield from _rows(child, rest, labels | {key.strip("{}"): name})
+        elif key == str(name):
+            yield from _rows(child, rest, labels)
+
+
+def _estimates(node: Any) -> Iterator[Row]:
+    """From a study's table, a probe's result, one estimate, or a plain value."""
+    match node:
+        case [{}, *_]:
+            yield from node
+        case {"axes": axes, "values": values, "low": low, "high": high}:
+            numbers = np.array([values, low, high], dtype=float).reshape(3, -1).T
+            for labels, estimate in zip(product(*axes.values()), numbers, strict=True):
+                yield dict(zip([*axes, *ESTIMATE], [*labels, *estimate], strict=True))
+        case {"value": _}:
+            yield node
+        case [float(), float(), float()]:
+            yield dict(zip(ESTIMATE, node, strict=True))
+        case [] | [str(), *_]:
+            yield {"value": ", ".join(node) or "nothing"}
+        case float() | int() | str():
+            yield {"value": node}
