@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The results behind docs/finding-circuits.md, in about half an hour of two cores. It skips those that exist.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 
 run() {
   [ -e "study/results/circuits-$1.json" ] || python -m benchmarks.circuits "${@:2}" --out "study/results/circuits-$1.json"
@@ -14,4 +14,4 @@ run greater-than --task greater-than
 run agreement --task agreement
 run stability --task agreement --updates 100 --stability --alone
 [ -e study/results/planted-circuits.json ] || python -m benchmarks.known_circuits
-python -m study.scripts.language_tables
+python -m study.scripts.tables

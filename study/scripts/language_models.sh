@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# The results behind docs/language-models.md, in about 20 minutes of one core. It skips those that exist.
+# The results behind study/methods.md's language models, in about 20 minutes of one core. It skips those that exist.
 # COUNTS is a folder with pythia.npy and gpt2.npy, from the repository bpwu1/confidence-regulation-neurons.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 counts=${COUNTS:?give the folder of token counts}
 mkdir -p runs
 python -c "from pydoc_data.topics import topics; print(*' '.join(topics.values()).split())" >runs/text.txt
@@ -19,4 +19,5 @@ study pythia-70m EleutherAI/pythia-70m --counts "$counts/pythia.npy" --tokens 30
 study smollm2 HuggingFaceTB/SmolLM2-135M --tokens 128 --candidates 2000
 study gpt2 openai-community/gpt2 --counts "$counts/gpt2.npy" --tokens 160
 [ -e study/results/repeated-text.json ] || python -m benchmarks.repeated_text
-python -m study.scripts.language_tables
+python -m study.scripts.figures
+python -m study.scripts.tables

@@ -1,16 +1,13 @@
 #!/usr/bin/env bash
 # Makes the results and figures of omniglot-paper-12l, in about an hour of one core. It keeps the results that exist
-# already, so delete what should be made again. runs/paper-12l is the folder of study.scripts.long_run, which two of them need.
+# already, so delete what should be made again. runs/paper-12l is the folder of study.scripts.long_run, which one of them needs.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 source study/scripts/result.sh
 
 model=(--checkpoint omniglot-paper-12l)
-step=$(python -c "from mechicl.runs.folder import RunFolder; print(RunFolder.find('omniglot-paper-12l').read_config().steps)")
 
 result explain-paper-12l explain "${model[@]}" --episodes 1024
-result forecast-paper-12l explain "${model[@]}" --forecast
-result forecast-paper-12l-first explain --checkpoint runs/paper-12l --step 245000 --forecast
 result repair-paper-12l repair "${model[@]}"
 result attention-paper-12l attention "${model[@]}" --ablate --episodes 256
 result patch-paper-12l-heads patch "${model[@]}" --episodes 256
@@ -18,7 +15,7 @@ result patch-paper-12l-stream patch "${model[@]}" --episodes 256 --site resid_pr
 result patch-paper-12l-images patch "${model[@]}" --episodes 256 --counterfactual swap-images --layer 0
 [ -e study/results/study-paper-12l.json ] || python -m study.scripts.paper_study
 [ -e study/results/trial-paper-12l.json ] || python -m study.scripts.paper_trial
-result training-paper-12l explain --checkpoint runs/paper-12l --step "$step" --training --episodes 256
+result training-paper-12l explain --checkpoint runs/paper-12l --training --episodes 256
 result conflict-paper-12l conflict "${model[@]}"
 for counterfactual in swap-labels swap-images; do
   result "circuit-paper-12l-$counterfactual" circuit "${model[@]}" --counterfactual $counterfactual --episodes 128
@@ -26,5 +23,5 @@ done
 [ -e study/results/lessons-12l ] || python -m mechicl.sweep lessons-12l --data "${DATA:-omniglot}" --compile \
   --out runs/lessons-12l --results study/results/lessons-12l
 
-python -m study.scripts.findings_figures
+python -m study.scripts.figures
 python -m study.scripts.tables

@@ -53,7 +53,7 @@ class Study:
     format: int
     episodes: int
     seed: int
-    pairs: list[Accuracy]
+    pairs: dict[str, Accuracy]
     choices: dict[str, Choice]
     recall: dict[str, dict[str, Estimate]]
     alignment: dict[str, float]
@@ -92,20 +92,23 @@ def recall(model: HookedModel, kind: str, ranks: Ranks, n: int, seed: int) -> Es
 @torch.no_grad()
 def main() -> None:
     model = load("omniglot-paper-12l")
-    bands, last = model.sampler.layout.label_bands(), model.sampler.layout.trained_labels
+    layout = model.sampler.layout
+    bands = {band_name(ranks): ranks for ranks in layout.label_bands()}
+    last = layout.trained_labels
     firsts = [*range(1, 2 * _PAIRS, 2), *range(last - 2 * _PAIRS + 1, last, 2)]
+    pairs = {band_name((first, first + 1)): Evaluation("icl", (first, first + 1)) for first in firsts}
     cosines = torch.cosine_similarity(copy_vectors(Reference(model, SEED - 1)), folded_unembedding(model)[0])
     study = Study(
-        *(FORMAT, EPISODES, SEED),
-        [accuracy(model, Evaluation("icl", (first, first + 1)), _EPISODES_A_PAIR, SEED) for first in firsts],
-        {band_name(ranks): choice(model, ranks, EPISODES, SEED) for ranks in bands},
-        {
-            band_name(ranks): {
-                kind: recall(model, kind, ranks, EPISODES, SEED) for kind in ("iwl", "label_only", "flipped")
-            }
-            for ranks in bands
+        format=FORMAT,
+        episodes=EPISODES,
+        seed=SEED,
+        pairs={name: accuracy(model, pair, _EPISODES_A_PAIR, SEED) for name, pair in pairs.items()},
+        choices={name: choice(model, ranks, EPISODES, SEED) for name, ranks in bands.items()},
+        recall={
+            name: {kind: recall(model, kind, ranks, EPISODES, SEED) for kind in ("iwl", "label_only", "flipped")}
+            for name, ranks in bands.items()
         },
-        {band_name(ranks): cosines[list(model.sampler.layout.labels_at(ranks))].mean().item() for ranks in bands},
+        alignment={name: cosines[list(layout.labels_at(ranks))].mean().item() for name, ranks in bands.items()},
     )
     write_result("study-paper-12l", study)
 

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mechicl.studies.shape import plain
+from mechicl.task.layout import UNTRAINED, band_name
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "study" / "results"
@@ -25,10 +26,10 @@ def write_result(name: str, result: Any) -> None:
 
 
 def frame(path: str) -> pd.DataFrame:
-    """A row for each estimate at a path into the results, such as ``forecast-{model}.json:tables/check``.
+    """A row for each estimate at a path into the results, such as ``explain-{model}.json:tables/accuracy``.
 
-    A ``{name}`` matches any file or key there, and becomes a column. A sweep's CSV file takes no keys: it gives its
-    rows with their runs' settings, and each measurement as a ``measure`` and its ``value``.
+    A ``{name}`` matches any file or key there, and becomes a column. A sweep's ``runs.csv`` takes no keys: it gives
+    each run's accuracies as a ``measure`` and its ``value``, with a ``band`` for those that have one.
     """
     files, _, keys = path.partition(":")
     if files.endswith(".csv"):
@@ -51,12 +52,15 @@ def _read(file: Path) -> Any:
     return json.loads(text)
 
 
-def _sweep(file: Path) -> pd.DataFrame:
-    table = pd.read_csv(file)
-    if "study" not in table:
-        table = table.merge(pd.read_csv(file.with_name("runs.csv"), usecols=["run", "study", "condition"]))
-    measures = [column for column in table if column.startswith(("icl_", "iwl_", "induction"))]
-    return table.melt(list(table.columns.difference(measures)), measures, "measure")
+def _sweep(runs_file: Path) -> pd.DataFrame:
+    runs = pd.read_csv(runs_file)
+    bands = pd.read_csv(runs_file.with_name("bands.csv")).merge(runs[["run", "study", "condition"]])
+    bands["band"] = [band_name(ranks) for ranks in zip(bands.first_rank, bands.last_rank, strict=True)]
+    both = pd.concat([bands, runs])
+    measures = [column for column in both if column.startswith(("icl_", "iwl_"))]
+    rows = both.melt(list(both.columns.difference(measures)), measures, "measure").dropna(subset="value")
+    rows.loc[rows.measure.str.startswith("icl_untrained"), "band"] = band_name(UNTRAINED)
+    return rows
 
 
 def _rows(node: Any, keys: list[str], labels: Row) -> Iterator[Row]:

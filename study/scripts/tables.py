@@ -11,6 +11,7 @@ from mechicl import Table
 from study.scripts.results import ESTIMATE, ROOT, frame
 
 TABLES = tomllib.loads((ROOT / "study" / "tables.toml").read_text(encoding="utf-8"))
+LABELS = TABLES.pop("labels")
 
 
 def _chosen(rows: pd.DataFrame, key: str, labels: list[str] | Mapping[str, str]) -> pd.DataFrame:
@@ -22,20 +23,20 @@ def _chosen(rows: pd.DataFrame, key: str, labels: list[str] | Mapping[str, str])
     return pd.concat(parts.values())
 
 
-def table(path: str, keys: dict[str, str], where: str = "", seeds: bool = False, **options: Any) -> Table:
+def table(paths: list[str], keys: dict[str, str], where: str = "", seeds: bool = False, **options: Any) -> Table:
     """From an entry of tables.toml, whose header explains the arguments."""
-    rows = frame(path)
+    rows = pd.concat(map(frame, paths), ignore_index=True)
     if where:
         rows = rows.query(where)
     # The last sort decides the order of the rows, so the first key comes last.
     for key, labels in reversed(options.pop("labels", {}).items()):
-        rows = _chosen(rows, key, labels)
+        rows = _chosen(rows, key, LABELS[labels] if isinstance(labels, str) else labels)
     if seeds:
         rows = rows.groupby(list(keys), sort=False).value.agg(value="mean", low="min", high="max", count="size")
         rows.loc[rows["count"] == 1, ["low", "high"]] = float("nan")
         rows = rows.reset_index()
     elif rows.duplicated(list(keys)).any():
-        raise ValueError(f"{path} has several rows for the same {list(keys)}.")
+        raise ValueError(f"{paths} have several rows for the same {list(keys)}.")
     rows = rows.reindex(columns=[*keys, *ESTIMATE]).rename(columns=keys)
     return Table("", rows, across=list(keys.values())[-1], **options)
 
