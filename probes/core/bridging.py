@@ -19,7 +19,8 @@ from probes.core.modes import full_precision
 _PROMPTS = 2
 _POSITIONS = 32
 _TOLERANCE = 1e-3
-"""Of the largest logit, measured from their mean. Half precision gets a few of its own roundings instead."""
+_ROUNDINGS = 8
+"""A model may be off by so many times what rounding does to it, which in Pythia-70m reaches a hundredth."""
 _OWN_HOOKS = ("transformers.", "peft.")
 
 
@@ -59,12 +60,17 @@ def bridge(wrapped: nn.Module, tokenizer: Any, name: str) -> Model:
     check_finite(wrapped)
     module.set_attn_implementation("eager")
     tokens = _specimen(module)
-    expected = wrapped(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits
+    expected = _logits(wrapped, tokens)
     if expected.shape[:2] != tokens.shape:
         raise ProbeError(
             "This adapter adds virtual tokens to a prompt, and the probes count positions by tokens: use one that "
             "changes weights, such as a LoRA."
         )
+    if not expected.amax(dim=2).isfinite().all():
+        raise ProbeError(f"This model's logits are NaN or infinite in {expected.dtype}: check it, or use float32.")
+    with module.get_input_embeddings().register_forward_hook(_jitter):
+        rounding = _error(_logits(wrapped, tokens), expected)
+    adapted = hasattr(wrapped, "peft_config") or hasattr(module, "peft_config")
     _merge_adapters(module)
     _scale_queries(module)
     try:
@@ -75,7 +81,13 @@ def bridge(wrapped: nn.Module, tokenizer: Any, name: str) -> Model:
         raise ProbeError(
             f"TransformerLens cannot run this {architecture} ({error}): upgrade transformer-lens, or use another model."
         ) from error
-    _require_same_logits(found, expected, adapted=wrapped is not module or hasattr(module, "peft_config"))
+    if not _error(found, expected) <= _TOLERANCE + _ROUNDINGS * rounding:
+        cause = "its adapter, once merged" if adapted else "a setting or a layer of this model"
+        raise ProbeError(
+            f"Under TransformerLens, this model's logits are off by up to {(found - expected).abs().amax():.2g}, so "
+            f"the probes would measure another model. It does not reproduce {cause}: upgrade transformer-lens, or use "
+            "another model."
+        )
     if tokenizer is not None:
         _attach(model, tokenizer)
     return model
@@ -142,18 +154,24 @@ def _scale_queries(module: Any) -> None:
             attention.scaling /= factor
 
 
-def _require_same_logits(
-    found: Float[Tensor, "prompt position output"], expected: Float[Tensor, "prompt position output"], adapted: bool
-) -> None:
-    tolerance = max(_TOLERANCE, 8 * torch.finfo(expected.dtype).eps)
-    found, expected = (logits.float() - logits.float().mean(dim=2, keepdim=True) for logits in (found, expected))
-    error = (found - expected).abs().amax()
-    if not error <= tolerance * expected.abs().amax():
-        cause = "its adapter, once merged" if adapted else "a setting or a layer of this model"
-        raise ProbeError(
-            f"Under TransformerLens, this model's logits are off by up to {error:.2g}, so the probes would measure "
-            f"another model. It does not reproduce {cause}: upgrade transformer-lens, or use another model."
-        )
+def _logits(wrapped: nn.Module, tokens: Int[Tensor, "prompt position"]) -> Tensor:
+    return wrapped(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits
+
+
+def _jitter(_: nn.Module, __: object, embeddings: Tensor) -> Tensor:
+    """By about one rounding."""
+    noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings)
+    return embeddings * (1 + torch.finfo(embeddings.dtype).eps * noise)
+
+
+def _error(found: Float[Tensor, "*shape"], expected: Float[Tensor, "*shape"]) -> Float[Tensor, ""]:
+    """The largest, as a share of a logit's distance from the median plus the usual distance.
+
+    The largest logit would be no measure: Pythia's untrained tokens lie hundreds below the rest.
+    """
+    ours, theirs = (logits.float() - logits.float().median(dim=-1, keepdim=True).values for logits in (found, expected))
+    errors = (ours - theirs).abs() / (theirs.abs() + theirs.abs().median() + 1e-6)
+    return errors.where(ours != theirs, 0).amax()
 
 
 def _attach(model: Model, tokenizer: Any) -> None:

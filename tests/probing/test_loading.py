@@ -119,7 +119,9 @@ def test_no_bos_is_invented(special, start):
 
 
 def test_a_model_that_the_bridge_changes_is_refused():
-    model = tiny()
+    """An untrained token, far below the others, does not widen the tolerance."""
+    model = tiny(tie_word_embeddings=False)
+    model.lm_head.weight[39] *= 1e4
 
     class Muted(type(model.transformer.h[0].attn)):
         def forward(self, *args, **options):
@@ -129,6 +131,13 @@ def test_a_model_that_the_bridge_changes_is_refused():
     model.transformer.h[1].attn.__class__ = Muted
     with pytest.raises(probes.ProbeError, match="logits are off by"):
         probes.load_model(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_rounding_in_another_type_is_no_fault(dtype):
+    model = lora(tiny())
+    lm = probes.load_model(model, dtype=dtype)
+    assert_close(lm(TOKENS), model(TOKENS).logits.to(dtype), atol=0.1, rtol=0)
 
 
 def test_a_multimodal_model_installs_nothing(tmp_path, monkeypatch):
