@@ -1,5 +1,5 @@
 from mechicl.cli.command import run
-from mechicl.cli.copying import main
+from mechicl.studies.copying.command import main
 
 if __name__ == "__main__":
     run(main)

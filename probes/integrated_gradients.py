@@ -98,19 +98,10 @@ def attribute_tokens(
     steps are doubled, up to 1,024. Past that, the probe refuses.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        tokens: The prompts, ``[episode, position]``.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         baseline_tokens: The prompts whose embeddings the path starts from. By default it starts from zeros.
         steps: The number of points on the path to begin with, from 2 to 10,000.
         metric: ``logit_diff``, ``margin``, ``log_prob`` or ``kl``; or a smooth function of ``(logits, answers)`` that
             gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` with the axis position. Its baselines are ``total``, which is that change, the ``mean convergence
@@ -170,19 +161,14 @@ def attribute_inputs(
     converge, as in `attribute_tokens`.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
         logits_of: A function of ``(x, rows)``. It gives the last position's logits for the episodes ``rows``, with
             ``x`` as their inputs. With ``at``, it gives those of all positions, ``[episode, position, output]``.
         inputs: The inputs, with the episodes first.
         baselines: Where the path of integration starts, in the same shape.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         axes: A name for each dimension of ``inputs``.
         steps: The number of points on the path to begin with, from 2 to 10,000.
         metric: ``logit_diff``, ``margin``, ``log_prob`` or ``kl``; or a smooth function of ``(logits, answers)`` that
             gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
         batch_size: Episodes to run at once.
 
     Returns:

@@ -20,7 +20,7 @@ COMMANDS = {
     "report": "mechicl.cli.report",
     "predict": "mechicl.studies.prediction.command",
     "export": "mechicl.cli.export",
-    "copying": "mechicl.cli.copying",
+    "copying": "mechicl.studies.copying.command",
 }
 """The module that has each command's ``main``, and whose docstring says what it does."""
 

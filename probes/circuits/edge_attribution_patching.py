@@ -53,24 +53,11 @@ def attribute_edges(
     change. While they miss it by more than 5%, the steps are doubled, up to 1,024. Past that, the probe refuses.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        clean_tokens: The prompts, ``[episode, position]``.
-        corrupt_tokens: The counterfactual of each prompt, in the same shape.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         graph: The edges to consider. By default, those of ``Graph.of(model, length)``.
         steps: 0 for EAP. For EAP-IG, the number of equal parts of the line to begin with, up to 10,000. The gradient is
             taken at their midpoints.
         metric: ``logit_diff``, ``margin``, ``log_prob`` or ``kl``; or a smooth function of ``(logits, answers)`` that
             gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        method: ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is
-            right.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        corrupt_answers: The counterfactuals' own answers, if they differ. See `patch_activations`.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` with the axes source, destination and position, and the baselines ``clean`` and ``corrupt``, and for

@@ -51,24 +51,10 @@ def patch_edges(
     """Edge patching: the metric when every edge outside a circuit carries its corrupt value.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        clean_tokens: The prompts, ``[episode, position]``.
-        corrupt_tokens: The counterfactual of each prompt, in the same shape.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         graph: The graph that the circuits' masks lie over.
         circuits: A mask for each name, such as a `Circuit`'s or one from `Graph.mask`.
-        metric: ``logit_diff``, ``margin``, ``log_prob``, ``kl``, ``two_choice``, ``accuracy`` or ``accuracy_any``; or a
-            function of ``(logits, answers)`` that gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
         normalize: Whether to give faithfulness, which is 0 for the corrupt run and 1 for the clean.
-        method: ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is
-            right.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
         corrupt_answers: As for `patch_activations`, but only without ``normalize``.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         A `Result` with the axis circuit, and the baselines ``clean`` and ``corrupt``.

@@ -37,23 +37,8 @@ def check_circuit(
     run and 1 for the clean. `patch_edges` gives it for other masks, such as ``circuit.strongest(size)``.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        clean_tokens: The prompts, ``[episode, position]``.
-        corrupt_tokens: The counterfactual of each prompt, in the same shape.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         circuit: A `Circuit`, or a mask. If its graph has one group of positions, the prompts may be of any width.
         graph: The graph that a mask lies over. By default, ``Graph.of(model, length)``.
-        metric: ``logit_diff``, ``margin``, ``log_prob``, ``kl``, ``two_choice``, ``accuracy`` or ``accuracy_any``; or a
-            function of ``(logits, answers)`` that gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        method: ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is
-            right.
-        generator: The source of randomness. By default, one of seed 0.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
-        keep_episodes: Whether to keep each episode's values, in ``per_episode``.
 
     Returns:
         The `CircuitTests`.

@@ -115,11 +115,7 @@ def rank_edges(
     edge by what its gate does for the objective.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
         clean_tokens: The prompts, ``[episode, position]``. A few hundred give better circuits than one hundred.
-        corrupt_tokens: The counterfactual of each prompt, in the same shape.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         graph: The edges to consider. By default, those of ``Graph.of(model, length)``.
         updates: The number of gradient steps, up to a million. The time grows in proportion.
         objective: What to bring close to the clean run's: the whole output (``kl``), the ``metric``, or ``both``. By
@@ -129,13 +125,7 @@ def rank_edges(
         stability: Whether to search three more times: with another seed, and on each half of the prompts.
         metric: ``logit_diff``, ``margin``, ``log_prob`` or ``kl``; or a smooth function of ``(logits, answers)`` that
             gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        method: ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is
-            right.
-        generator: The source of randomness. By default, one of seed 0.
         batch_size: Episodes for each update. By default, about 100 tokens' worth, or more for a narrow model.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
 
     Returns:
         An `EdgeRanking`.

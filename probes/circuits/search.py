@@ -66,11 +66,6 @@ def find_circuit(
     EAP-IG scores each edge alone, so it misses redundancy and keeps dead ends. Its scores start a learned edge mask.
 
     Args:
-        model: A model with TransformerLens's names, in evaluation mode.
-        clean_tokens: The prompts, ``[episode, position]``.
-        corrupt_tokens: The counterfactual of each prompt, in the same shape.
-        answers: The right output and the wrong one for each episode, ``[episode, 2]``, or whatever else the metric
-            reads.
         graph: The edges to consider. By default, those of ``Graph.of(model, length)``.
         keep: Find the smallest circuit whose faithfulness has a 95% interval above this.
         max_edges: Instead, find the circuit of at most this size whose metric is closest to the clean run's, episode by
@@ -87,13 +82,6 @@ def find_circuit(
             prompts.
         metric: ``logit_diff``, ``margin``, ``log_prob`` or ``kl``; or a smooth function of ``(logits, answers)`` that
             gives a value for each episode.
-        at: Where to measure, as a boolean mask ``[episode, position]``. An episode's value is then its mean over those
-            positions, and answers are ``[episode, position, ...]``. By default, the last real token.
-        method: ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is
-            right.
-        generator: The source of randomness. By default, one of seed 0.
-        batch_size: Episodes to run at once. By default, as many as suit the device.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
 
     Returns:
         A `Circuit`, with its tests. There is a warning if it matches the metric and not the output.

@@ -34,8 +34,8 @@ class CopyingExplanation:
     Attributes:
         heads: The induction heads, best first. They were found on other prompts than every figure's.
         reference: The band that the others are compared with.
-        ablation: Two-choice accuracy on that band with those heads mean-ablated, beside as many random heads. The mean
-            of a band with only a few tokens still holds their copies, so it needs dozens.
+        ablation: Two-choice accuracy on that band with those heads mean-ablated, beside as many random heads. For a
+            band of under 64 tokens, whose own mean would still hold their copies, the mean is over the vocabulary.
         accuracy: By band, the measures of `measure_copying`.
         sources: By band, the logits that the heads copy from the token's embedding, and from what earlier heads and
             MLPs wrote at its position.
@@ -84,7 +84,6 @@ def explain_copying(
         examples: As for `measure_copying`.
         prompts: Prompts for each band, each with a token drawn from it. A band's may hold 100 million tokens.
         cues: As for `measure_copying`.
-        generator: The source of randomness. By default, one of seed 0.
 
     Returns:
         A `CopyingExplanation`. Its heads are those whose attention, from the query to the right label and not the
@@ -108,6 +107,7 @@ def explain_copying(
 
     heads = _induction_heads(model, sample(reference, _FEW))
     few = sample(reference, _FEW)
+    usual = few if len(pools[reference].unique()) >= _FEW else test.prompts(test.draw(test.vocabulary, _FEW))
     ablation = ablation_curve(
         model,
         few.tokens,
@@ -117,6 +117,8 @@ def explain_copying(
         random_groups=_CONTROLS,
         metric="two_choice",
         generator=test.generator,
+        reference_tokens=usual.tokens,
+        reference_mask=torch.ones_like(usual.tokens),
         attention_mask=torch.ones_like(few.tokens),
     )
     factoring = Factoring(model, heads)

@@ -39,7 +39,6 @@ def measure_copying(
         prompts: Prompts for each token. All of them together may hold 100 million tokens.
         cues: The ids that each prompt's two cues and its other label are drawn from. By default, the tokenizer's first
             1,000 lower-case words of four letters or more, or without a tokenizer, the first 1,000 tokens.
-        generator: The source of randomness. By default, one of seed 0.
         batch_size: Prompts to run at once. By default, as many as suit the device.
         keep_episodes: Whether to keep each prompt's values, in ``per_episode``.
 

@@ -69,7 +69,6 @@ def copying_prompts(
         token_ids: Each prompt's right label.
         examples: As for `measure_copying`.
         cues: As for `measure_copying`.
-        generator: The source of randomness. By default, one of seed 0.
 
     Returns:
         The tokens, ``[prompt, position]``, and the answers, ``[prompt, 2]``: the right label and the other one.

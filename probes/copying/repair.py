@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 from probes.copying.forecast import Forecaster
 from probes.copying.prompts import CopyingTest, Ids
 from probes.core.checks import Model, ProbeError, describe, device_of, is_integer
+from probes.core.layers import weight_and_bias
 from probes.core.modes import probe
 from probes.core.prompts import TOKENS_PER_BATCH, Mask
 from probes.core.running import watch
@@ -44,7 +45,6 @@ def repair_copying(
         examples: As for `measure_copying`.
         cues: As for `measure_copying`.
         generator: The source of the shared prompts. By default, one of seed 0.
-        attention_mask: 1 for a real token and 0 for padding, on either side.
 
     Returns:
         A copy of ``W_U`` with new columns for those tokens. If the model ties ``W_U`` to its embeddings, as GPT-2 does,
@@ -68,7 +68,7 @@ def repair_copying(
     signals, own, rival = (torch.cat(parts).cpu().double() for parts in zip(*forecaster.races(ids), strict=True))
     readers = torch.linalg.solve(moments, signals.T)
     lacking = (rival - own).quantile(_MENDED_SHARE, dim=1).clamp(min=0)
-    W_U = model.W_U.detach().clone()
+    W_U = weight_and_bias(model, "U")[0].clone()
     W_U[:, ids] += (readers * lacking / (readers * signals.T).sum(dim=0)).to(W_U)
     return W_U
 

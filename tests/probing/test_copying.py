@@ -51,8 +51,9 @@ def test_a_planted_fault_is_measured_forecast_and_named(fault):
     assert found.heads == ["L1H2"] and lost.select(factor=fault).values > 0.65 * lost.select(factor="all").values > 3
 
 
-def test_ablating_the_induction_head_ends_the_copying():
-    found = probes.explain_copying(planted(), {"all": range(1, 24)}, prompts=2, cues=range(1, 24)).ablation
+@pytest.mark.parametrize("band", [range(1, 24), [9]])
+def test_ablating_the_induction_head_ends_the_copying(band):
+    found = probes.explain_copying(planted(), {"all": band}, prompts=2, cues=range(1, 24)).ablation
     assert found.select(group="ranked").values < 0.75 and found.baselines["intact"] > 0.95
 
 

@@ -1,4 +1,4 @@
-"""Intervals over tokens or passages, which are drawn independently."""
+"""Intervals over tokens, which are drawn independently."""
 
 import torch
 from jaxtyping import Shaped
@@ -7,27 +7,21 @@ from torch import Tensor
 
 import probes
 from mechicl.seeds import stream
-from mechicl.studies.shared.intervals import Estimate
+from mechicl.studies.shared.intervals import Estimate, mean_of
 
 _RESAMPLES = 1000
 
 
-def mean(values: Shaped[Tensor, " n"]) -> Estimate:
-    """With Student's interval."""
-    low, high = probes.student_interval(values.double())
-    return Estimate(float(values.mean()), float(low), float(high))
-
-
-def share(values: Shaped[Tensor, " token"], prompts: int) -> dict[str, float]:
+def share(values: Shaped[Tensor, " token"], prompts: int) -> Estimate:
     """Tokens that all agree have no spread, so the interval also covers Wilson's for all their prompts."""
-    found = mean(values)
+    found = mean_of(values)
     wilson_low, wilson_high = probes.wilson_interval(values.mean(), prompts * len(values))
     low = min(found.low, float(wilson_low))
     high = max(found.high, float(wilson_high))
-    return {"value": found.value, "low": max(low, 0.0), "high": min(high, 1.0)}
+    return Estimate(found.value, max(low, 0.0), min(high, 1.0))
 
 
-def rank_correlation(x: Shaped[Tensor, " n"], y: Shaped[Tensor, " n"], seed: int) -> dict[str, float] | None:
+def rank_correlation(x: Shaped[Tensor, " n"], y: Shaped[Tensor, " n"], seed: int) -> Estimate | None:
     """Spearman's, with a percentile bootstrap. There is none if either is constant."""
     rows = torch.randint(len(x), (1 + _RESAMPLES, len(x)), generator=stream(seed, "bootstrap"))
     rows[0] = torch.arange(len(x))
@@ -35,4 +29,4 @@ def rank_correlation(x: Shaped[Tensor, " n"], y: Shaped[Tensor, " n"], seed: int
     found = (a * b).sum(dim=1) / (a.norm(dim=1) * b.norm(dim=1))
     if found[0].isnan():
         return None
-    return {"value": float(found[0]), "low": float(found.nanquantile(0.025)), "high": float(found.nanquantile(0.975))}
+    return Estimate(float(found[0]), float(found.nanquantile(0.025)), float(found.nanquantile(0.975)))

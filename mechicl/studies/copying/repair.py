@@ -1,7 +1,6 @@
 """New output weights for the worst tokens, beside two flat bonuses that cost as much loss on ordinary text."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -12,30 +11,33 @@ from torch import Tensor
 import probes
 from mechicl.errors import MechiclError
 from mechicl.seeds import stream
-from mechicl.studies.copying.intervals import mean, share
+from mechicl.studies.copying.intervals import share
+from mechicl.studies.copying.result import Repair
+from mechicl.studies.shared.intervals import mean_of
 
-_TESTED, _PROMPTS, _LARGEST_BONUS = 100, 4, 30.0
+_TESTED = 100
+_PROMPTS = 4
+_LARGEST_BONUS = 30.0
 
 Change = Callable[[Int[Tensor, "n position"], Float[Tensor, "n late d_model"]], Tensor]
 """From the tokens and the final norm's output at their last positions, to what the logits gain there."""
 
 
 @probes.exact
-def compare_repairs(
-    model: Any, worst_first: Int[Tensor, " candidate"], passages: Int[Tensor, "passage position"], seed: int
-) -> dict[str, Any]:
+def compare_repairs(model: Any, worst_first: list[int], passages: Int[Tensor, "passage position"], seed: int) -> Repair:
     """The worst tenth of the candidates are repaired on the first half of the passages, and all is tested on the rest.
 
     The bonuses get their sizes on those test passages, which favours them.
     """
-    count, (seen, fresh) = max(2, len(worst_first) // 10), passages.tensor_split(2)
-    repaired, outputs = worst_first[:count].to(passages.device), model.W_U.shape[1]
-    difference = (
-        probes.repair_copying(
-            model, repaired, seen, generator=stream(seed, "forecast"), attention_mask=torch.ones_like(seen)
-        )
-        - model.W_U
+    count = max(2, len(worst_first) // 10)
+    groups = {"repaired": torch.tensor(worst_first[:count]), "others": torch.tensor(worst_first[count:])}
+    repaired = groups["repaired"].to(passages.device)
+    seen, fresh = passages.tensor_split(2)
+    outputs = model.W_U.shape[1]
+    W_U = probes.repair_copying(
+        model, repaired, seen, generator=stream(seed, "forecast"), attention_mask=torch.ones_like(seen)
     )
+    difference = W_U - model.W_U
 
     def worst(tokens: Tensor) -> Bool[Tensor, "1 1 output"]:
         return tokens.new_zeros(outputs, dtype=torch.bool).index_fill(0, repaired, True)[None, None]
@@ -53,16 +55,16 @@ def compare_repairs(
         "none": lambda _, x: x.new_zeros(()),
         "new output weights": lambda _, x: x @ difference,
     }
-    rows: dict[str, dict[str, Any]] = {"none": {}, "new output weights": {"loss added": asdict(mean(cost))}}
+    rows: dict[str, dict[str, Any]] = {"none": {}, "new output weights": {"loss added": mean_of(cost)}}
     for (name, chosen), mass, hit in zip(bonuses.items(), masses.unbind(1), hits.unbind(1), strict=True):
         size, added = _bonus_that_costs(mass, hit, float(cost.mean()))
         changes[name] = lambda tokens, _, size=size, chosen=chosen: size * chosen(tokens)[:, -1:]  # type: ignore[misc]
-        rows[name] = {"bonus": size, "loss added": asdict(mean(added))}
-    for group, ids in {"repaired": worst_first[:count], "others": worst_first[count:]}.items():
+        rows[name] = {"bonus": size, "loss added": mean_of(added)}
+    for group, ids in groups.items():
         ids = ids[torch.randperm(len(ids), generator=stream(seed, group))[:_TESTED]]
         for name, accuracy in zip(changes, _accuracies(model, ids, list(changes.values()), seed), strict=True):
             rows[name][group] = share(accuracy, _PROMPTS)
-    return {"tokens": count, "text_tokens": fresh[:, 1:].numel(), "loss": float(loss.mean()), "rows": rows}
+    return Repair(count, fresh[:, 1:].numel(), float(loss.mean()), rows)
 
 
 @probes.exact
@@ -85,17 +87,17 @@ def _final(model: Any, tokens: Int[Tensor, "n position"]) -> Float[Tensor, "n po
 def _on_text(model: Any, passage: Tensor, difference: Tensor, sets: list[Callable[..., Tensor]]) -> tuple[Tensor, ...]:
     """Its loss, and what the new weights add. For each bonus and position: its tokens' probability, and whether the
     next token is one of them."""
-    tokens, following = passage[:, :-1], passage[:, 1:, None]
+    tokens = passage[:, :-1]
+    following = passage[:, 1:, None]
     x = _final(model, tokens)
     before = (x @ model.W_U + model.b_U).log_softmax(dim=2)
-    old, new = (-each.gather(2, following).mean() for each in (before, (before + x @ difference).log_softmax(dim=2)))
+    after = (before + x @ difference).log_softmax(dim=2)
+    loss = -before.gather(2, following).mean()
+    added = -after.gather(2, following).mean() - loss
     masks = torch.cat([chosen(tokens).expand_as(before) for chosen in sets])
-    return (
-        old,
-        new - old,
-        (before.exp() * masks).sum(dim=2),
-        masks.gather(2, following.expand(len(sets), -1, -1))[..., 0],
-    )
+    masses = (before.exp() * masks).sum(dim=2)
+    hits = masks.gather(2, following.expand(len(sets), -1, -1))[..., 0]
+    return loss, added, masses, hits
 
 
 def _bonus_that_costs(mass: Tensor, hit: Tensor, cost: float) -> tuple[float, Float[Tensor, " passage"]]:

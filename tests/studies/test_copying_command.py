@@ -34,6 +34,15 @@ def test_the_command_finds_the_token_and_shows_it_escaped(call, tmp_path):
     assert (tmp_path / "copying.png").stat().st_size > 1000
 
 
+def test_the_study_outlives_its_figure(call, monkeypatch):
+    def full(*_):
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr("probes.save_figure", full)
+    status, text, error = call("copying", *SMALL, "--json")
+    assert status == 2 and "the disk is full" in error and json.loads(text)["worst"][0]["id"] == 22
+
+
 def test_counts_rank_the_tokens(call, tmp_path):
     np.save(tmp_path / "counts.npy", np.arange(30))
     study = json.loads(call("copying", *SMALL, "--counts", "counts.npy", "--json")[1])
@@ -49,11 +58,17 @@ def test_a_repair_is_not_scored_on_logits_that_are_not_the_model_s():
 
 def test_mistakes_are_named(call, tmp_path):
     GPT2Config(n_embd=65_536, n_head=64, n_layer=40).save_pretrained(tmp_path / "huge")
+    diverged = copier().module
+    diverged.save_pretrained(tmp_path / "mute")
+    diverged.lm_head.weight[3, 0] = np.nan
+    diverged.save_pretrained(tmp_path / "diverged")
     np.save(tmp_path / "short.npy", np.arange(5))
     (tmp_path / "short.txt").write_text("w1 w2")
     for flags, cause in (
         (["--model", tmp_path / "absent"], "Cannot open"),
         (["--model", "huge"], "choose a smaller model"),
+        (["--model", "mute"], "no tokenizer"),
+        (["--model", "diverged"], "holds NaN"),
         ([*SMALL, "--counts", "short.npy"], "24 token ids"),
         ([*SMALL, "--counts", "short.txt"], "numpy.save"),
         ([*SMALL, "--text", "short.txt"], "too few"),

@@ -1,9 +1,11 @@
 """Find the tokens that a language model cannot copy from its context, and why."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mechicl.cli.checkpoint import figure_path
-from mechicl.cli.command import Parser, print_json
+from mechicl.cli.command import Parser
+from mechicl.cli.runner import present
 from mechicl.config import MAX_SEED
 from mechicl.errors import MechiclError
 
@@ -28,47 +30,36 @@ def main(argv: list[str]) -> None:
             raise MechiclError(f"There is no file {path}: check its name.")
 
     from mechicl.devices import resolve_device
-    from mechicl.studies.copying.loading import read_counts, read_passages
-    from mechicl.studies.copying.plots import plot_forecasts
+    from mechicl.studies.copying.files import read_counts, read_passages
     from mechicl.studies.copying.repair import compare_repairs, require_linear_logits
     from mechicl.studies.copying.study import study_copying, vocabulary
-    from mechicl.studies.copying.tables import tables
-    from mechicl.text import print_table, print_text
-    from probes import ProbeError, load_model, save_figure
+    from probes import ProbeError, load_model
 
-    device = resolve_device(args.device)
+    args.device = str(resolve_device(args.device))
     try:
-        model = load_model(args.model, device=device)
-    except ProbeError as error:
-        raise MechiclError(str(error)) from error
-    if model.tokenizer is None:
-        raise MechiclError(f"{args.model} has no tokenizer: save one in its folder, with tokenizer.save_pretrained.")
-    counts = args.counts and read_counts(args.counts, vocabulary(model))
-    passages = args.text and read_passages(args.text, model)
-    try:
+        model = load_model(args.model, device=args.device)
+        if model.tokenizer is None:
+            raise MechiclError(
+                f"{args.model} has no tokenizer: save one in its folder, with tokenizer.save_pretrained."
+            )
+        counts = args.counts and read_counts(args.counts, vocabulary(model))
+        passages = args.text and read_passages(args.text, model)
         if passages is not None:
             require_linear_logits(model, passages)
-        study, worst_first = study_copying(model, args.tokens, args.prompts, args.candidates, counts, args.seed)
-        if passages is not None:
-            study["repair"] = compare_repairs(model, worst_first, passages, args.seed)
+        study = study_copying(model, args.model, args.tokens, args.prompts, args.candidates, counts, args.seed)
+        heading = (
+            f"{args.model}: {len(study.sample):,} of its {study.vocabulary:,} tokens, with {args.prompts} prompts "
+            f"each (seed {args.seed}) and 95% intervals. A prompt shows two pairs of a cue and a label four times "
+            "each, and then asks for one cue's label."
+        )
+        try:
+            if passages is not None:
+                study = replace(study, repair=compare_repairs(model, study.worst_first, passages, args.seed))
+        finally:
+            # The study took minutes, and holds whatever stops the repair.
+            present(study, args, heading)
     except ProbeError as error:
         raise MechiclError(str(error)) from error
-    save_figure(plot_forecasts({args.model: study}), args.out)
-    if args.json:
-        flags = {name: getattr(args, name) for name in ("model", "tokens", "prompts", "seed")}
-        print_json(flags | {"device": str(device), "figure": str(args.out)} | study)
-        return
-    print_text(
-        f"{args.model}: {len(study['sample']):,} of its {study['vocabulary']:,} tokens, with {args.prompts} prompts "
-        f"each (seed {args.seed}) and 95% intervals. A prompt shows two pairs of a cue and a label four times "
-        "each, and then asks for one cue's label."
-    )
-    for table in tables(study):
-        print()
-        print_text(table.caption)
-        if table.rows:
-            print_table(table.columns, table.rows)
-    print(f"Saved the figure as {args.out}")
 
 
 def _file(text: str) -> Path:
