@@ -58,7 +58,6 @@ def prefix_by_prefix(probe, lm, metric):
     return torch.stack([torch.stack([alone(row, end) for end in each]).mean(dim=0) for row, each in enumerate(ends)])
 
 
-@pytest.mark.filterwarnings("ignore:Integrated gradients")
 @pytest.mark.parametrize(("turn", "name"), list(enumerate(TWO_BACKENDS | ONE_BACKEND)))
 def test_the_value_is_the_mean_over_prefixes_also_under_padding(turn, name):
     probe, lm = (TWO_BACKENDS | ONE_BACKEND)[name], build(list(ARCHITECTURES)[turn % 3])

@@ -4,7 +4,6 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mechicl.studies.shape import Study
@@ -89,7 +88,13 @@ class CopyingStudy(Study):
 
     def figure(self) -> Figure:
         figure = Figure(figsize=(3.8, 3.8), layout="constrained")
-        draw_forecast(figure.subplots(), self.model, self.sample, self.correlations["forecast"])
+        ax = figure.subplots()
+        ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
+        ax.scatter([token.forecast for token in self.sample], [token.full for token in self.sample], s=12, alpha=0.5)
+        correlation = self.correlations["forecast"]
+        title = self.model[-36:] + (f"\nrank correlation {correlation.value:.2f}" if correlation else "")
+        ax.set_title(title, size=10, parse_math=False)
+        ax.set(xlabel="forecast", ylabel="measured full-output accuracy", xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
         return figure
 
     def _bands(self) -> Table:
@@ -130,15 +135,6 @@ class CopyingStudy(Study):
             across=None,
             heading="rank correlation",
         )
-
-
-def draw_forecast(ax: Axes, model: str, sample: list[Token], correlation: Estimate | None) -> None:
-    """Forecast against measurement, token by token."""
-    ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
-    ax.scatter([token.forecast for token in sample], [token.full for token in sample], s=12, alpha=0.5)
-    title = model[-36:] + (f"\nrank correlation {correlation.value:.2f}" if correlation else "")
-    ax.set_title(title, size=10, parse_math=False)
-    ax.set(xlabel="forecast", ylabel="measured full-output accuracy", xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
 
 
 def _escaped(token: str) -> str:
