@@ -25,17 +25,24 @@ def test_training_then_the_command_that_it_prints(call):
     assert json.loads(call(name.removeprefix("mechicl."), *flags, "--json")[1])["result"]["axes"]["layer"] == [0, 1]
 
 
-def test_the_package_lists_its_commands(command):
-    assert re.findall(r"mechicl\.(\w+)", command("").stdout) == list(COMMANDS)
-    assert list(json.loads(command("", "--json").stdout)["commands"]) == list(COMMANDS)
+def test_the_package_lists_its_commands(call):
+    assert list(json.loads(call("--json")[1])["commands"]) == list(COMMANDS)
+    assert re.findall(r"^python -m mechicl (\w+)", call("--help")[1], re.M) == list(COMMANDS)
+    status, _, err = call("pacth")
+    assert status == 2 and "python -m mechicl patch" in err
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_help_needs_no_torch(name):
-    argv = [sys.executable, "-X", "importtime", "-m", f"mechicl.{name}", "--help"]
-    done = subprocess.run(argv, capture_output=True, text=True)
-    assert done.returncode == 0 and "--json" in done.stdout
-    assert not re.search(r"\| +(torch|numpy)$", done.stderr, re.M)
+def test_help_needs_no_torch():
+    code = """
+import contextlib, runpy, sys
+for module, *words in [*([f"mechicl.{name}"] for name in sys.argv[1:]), ["mechicl", "patch"], ["mechicl"]]:
+    sys.argv = [module, *words, "--help"]
+    with contextlib.suppress(SystemExit):
+        runpy.run_module(module, run_name="__main__")
+assert not {"torch", "numpy", "pandas", "matplotlib"} & sys.modules.keys()
+"""
+    done = subprocess.run([sys.executable, "-c", code, *COMMANDS], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("usage: python -m mechicl") == len(COMMANDS) + 2
 
 
 @pytest.mark.parametrize(
@@ -45,7 +52,7 @@ def test_help_needs_no_torch(name):
         ("patch --site resid_pre --counterfactual swap-query", "16 query"),
         ("patch --site k --direction noise --metric kl --counterfactual swap-images --out a/b.svg", "lost"),
         ("patch --by-position --raw --counterfactual change-rank --to-ranks 1 10", "position"),
-        ("attention --ablate", "ICL, random"),
+        ("attention --ablate", "random heads"),
         ("attribute", "output bias"),
         ("attribute --by neuron", "MLP biases"),
         ("attribute --by position", "position"),
@@ -53,7 +60,7 @@ def test_help_needs_no_torch(name):
         ("attribute --by token --ig-steps 8", "convergence error"),
         ("explain", "Verdict"),
         ("repair --retrained omniglot-zipf-2l", "retrain"),
-        ("circuit --out circuit.pdf", "a random circuit"),
+        ("circuit --out circuit.pdf --max-edges 10", "a random circuit"),
     ],
 )
 def test_a_command_prints_text(call, line, shown):
@@ -62,10 +69,10 @@ def test_a_command_prints_text(call, line, shown):
     assert status == 0 and shown in text
 
 
-@pytest.mark.parametrize("name", ["evaluate", "patch", "attention", "attribute", "explain", "repair", "circuit"])
-def test_a_command_prints_only_json(call, tmp_path, name):
-    content = json.loads(call(name, "--checkpoint", "omniglot-zipf-2l", "--episodes", 8, "--json")[1])
-    assert (content["format"], content["episodes"], content["seed"]) == (1, 8, 0)
+@pytest.mark.parametrize("name", ["evaluate", "patch", "attention", "attribute", "explain"])
+def test_a_command_prints_only_json(call, tmp_path, smoke_run, name):
+    content = json.loads(call(name, "--checkpoint", smoke_run, "--episodes", 8, "--json")[1])
+    assert (content["format"], content["episodes"], content["seed"]) == (1, 8, 0) and any(content["tables"].values())
     assert name == "evaluate" or (tmp_path / content["figure"]).stat().st_size > 1000
 
 

@@ -185,3 +185,9 @@ def test_omniglot_s_pictures_need_no_flag(browse, omniglot, written, tmp_path, m
         page.set_viewport_size({"width": width, "height": 740})
         assert not set(pictures(page)) & set(stand_ins) and "stand-in" not in page.inner_text("body")
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+@pytest.mark.slow
+def test_a_model_that_has_no_forecast_still_has_a_report(tmp_path):
+    page = report(tmp_path / "r.html", "--checkpoint", "omniglot-paper-12l", "--episodes", 64).read_text("utf-8")
+    assert 'id="evidence"' in page and 'id="repairs"' in page and 'id="forecast"' not in page

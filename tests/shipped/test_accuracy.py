@@ -28,6 +28,7 @@ def test_a_checkpoint_is_what_its_name_says(name):
         assert model.query_logits(mechicl.sample_episodes(model, kind, 16).tokens).isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["omniglot-zipf", "omniglot-zipf-2l"])
 def test_the_zipf_models_have_both_abilities_and_the_failure(name):
     model = mechicl.load(name)
@@ -38,6 +39,7 @@ def test_the_zipf_models_have_both_abilities_and_the_failure(name):
         assert row.two_choice.value - row.full.value > 0.18
 
 
+@pytest.mark.slow
 def test_the_paper_s_model_has_both_abilities_and_the_failure():
     model = mechicl.load("omniglot-paper-28")
     config, middle = model.config, measured(model, "icl", (800, 1200))
@@ -46,6 +48,7 @@ def test_the_paper_s_model_has_both_abilities_and_the_failure():
     assert middle.two_choice.value - middle.full.value > 0.1
 
 
+@pytest.mark.slow
 def test_the_control_has_icl_alone_and_no_failure():
     model = mechicl.load("omniglot-uniform")
     assert measured(model, "icl", (800, 1200)).two_choice.value >= 0.95

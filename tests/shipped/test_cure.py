@@ -27,11 +27,13 @@ def full_output(model, kind, **ranks):
     return (model.query_logits(episodes.tokens).argmax(dim=1) == episodes.labels[:, -1]).float().mean().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", BANDS, ids=str)
 def test_it_answers_from_the_context_in_every_band(cured, ranks):
     assert full_output(cured, "icl", label_ranks=ranks) >= 0.9
 
 
+@pytest.mark.slow
 def test_it_keeps_the_commonest_classes_and_loses_the_next(cured, usual):
     assert full_output(cured, "iwl", class_ranks=(1, 10)) >= 0.9
     assert full_output(cured, "iwl", class_ranks=(11, 100)) < full_output(usual, "iwl", class_ranks=(11, 100)) - 0.2
@@ -41,6 +43,7 @@ def test_its_labels_have_one_table_and_no_bias(cured):
     assert torch.equal(cured.W_E[: cured.W_U.shape[1]], cured.W_U.T) and not cured.b_U.any()
 
 
+@pytest.mark.slow
 def test_the_forecast_and_the_explanation_find_no_failure(cured, usual):
     forecast, other = (mechicl.forecast_selection(model, seed=10) for model in (cured, usual))
     for labels in (slice(0, 100), slice(12_790, 12_800), slice(12_800, None)):
@@ -49,6 +52,7 @@ def test_the_forecast_and_the_explanation_find_no_failure(cured, usual):
     assert said.startswith("This model shows no selection failure")
 
 
+@pytest.mark.slow
 def test_one_map_fits_every_band_s_weights(cured, usual):
     bands = "commonest", "middle", "rarest", "untrained"
     ours, theirs = ([found[f"alignment_{band}"] for band in bands] for found in map(shared_map, (cured, usual)))
@@ -56,6 +60,7 @@ def test_one_map_fits_every_band_s_weights(cured, usual):
     assert theirs[0] < 0.55 and abs(theirs[3]) < 0.1 and theirs[1] > 0.65
 
 
+@pytest.mark.slow
 def test_the_map_is_near_the_identity_unless_the_heads_write_elsewhere(cured):
     scrambled = mechicl.load("omniglot-tied")
     scrambled.blocks[1].attn.W_O.data = scrambled.blocks[1].attn.W_O.data.roll(1, dims=-1)

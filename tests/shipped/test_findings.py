@@ -8,6 +8,8 @@ from mechicl.studies.failure.findings import study_band
 from mechicl.studies.failure.verdict import causes, sole_cause
 from mechicl.studies.shared.reference import Reference
 
+pytestmark = pytest.mark.slow
+
 
 @torch.no_grad()
 def ends_and_middle(name, episodes):
@@ -31,10 +33,10 @@ def test_in_the_paper_s_model_alignment_is_the_largest_part_at_both_ends(paper):
     assert sole_cause(rare) is None
 
 
-def test_rare_labels_codes_arrive_and_are_misread(paper):
+def test_rare_labels_copies_arrive_and_are_misread(paper):
     effects = paper[2].effects
-    assert causes(paper[2])[0] == "misread code" and effects["misread code"].net.value > 0.7
-    assert max(effects[name].removed.value for name in ("prior (norms)", "short embeddings", "failed match")) < 0.1
+    assert causes(paper[2])[0] == "misread copy" and effects["misread copy"].net.value > 0.7
+    assert max(effects[name].removed.value for name in ("small output norms", "small embeddings", "failed match")) < 0.1
 
 
 def test_in_the_middle_the_copy_lifts_the_winner(paper):
@@ -43,25 +45,27 @@ def test_in_the_middle_the_copy_lifts_the_winner(paper):
     assert paper[1].effects["stronger rivals"].removed.value == pytest.approx(0.45, abs=0.2)
 
 
-def test_lessons_teach_rare_labels_and_distractors_erode_common_ones():
+def test_copying_teaches_rare_labels_and_distractors_erode_common_ones():
     history = mechicl.trace_training("omniglot-paper-28", episodes=128, seed=10)
-    lessons, (common, middle, _) = history.lessons, history.pushes
-    assert lessons.explained > 0.7 and lessons.control < 0.15
-    assert [each.value for each in lessons.worth["after"].values()] == pytest.approx((1.5, 0.3, 0), abs=0.15)
+    exposure = history.exposure
+    common, middle, _ = history.gradients
+    assert exposure.explained > 0.7 and exposure.control < 0.15
+    assert [each.value for each in exposure.worth["after"].values()] == pytest.approx((1.5, 0.3, 0), abs=0.15)
     assert common.error < 0.02 < 0.1 < middle.error
-    assert common.moves["copy"]["distractor"].high < 0 < middle.moves["copy"]["lesson"].low
+    assert common.moves["copy"]["distractor"].high < 0 < middle.moves["copy"]["copied"].low
 
 
 @pytest.mark.parametrize("name", ["omniglot-paper-28", "omniglot-zipf-2l", "omniglot-zipf"])
 def test_the_forecast_meets_its_target_and_beats_the_curve_of_rank(name):
     check = mechicl.check_forecast(mechicl.load(name), labels=32, episodes=128, seed=10)
-    assert check.correlation.value >= 0.9 and check.advantage.value > 0 and check.error < min(0.08, check.rank_error)
+    assert check.forecast_spearman.value >= 0.9 and check.advantage.value > 0
+    assert check.forecast_error < min(0.08, check.baseline_error)
 
 
 def test_in_the_quick_recipe_rare_labels_are_short_and_common_ones_have_no_one_cause():
     common, middle, rare = findings = ends_and_middle("omniglot-zipf-2l", 384)
     assert [each.factors["copy"].value for each in findings] == pytest.approx((5.7, 15.4, 11.2), abs=1.2)
-    assert middle.effects == {} and causes(rare) == ["prior (norms)"] and sole_cause(common) is None
+    assert middle.effects == {} and causes(rare) == ["small output norms"] and sole_cause(common) is None
     assert common.winners.likeness["image"].value > 0.93 and common.winners.margin["MLPs"].value > 8
 
 
@@ -82,8 +86,7 @@ def test_few_episodes_are_not_taken_for_an_absence_of_icl():
     assert said[0].startswith("Labels of rank 1 to 10: too few episodes to tell")
 
 
-@pytest.mark.parametrize(("name", "statement"), [("omniglot-uniform", "no selection failure"), (None, "no in-context")])
-def test_a_model_with_nothing_to_explain_gets_a_plain_statement(name, statement, smoke_run):
-    explanation = mechicl.explain_failure(mechicl.load(name or smoke_run), episodes=96)
+def test_the_control_has_nothing_to_explain():
+    explanation = mechicl.explain_failure(mechicl.load("omniglot-uniform"), episodes=96)
     [said] = mechicl.verdict(explanation)
-    assert statement in said and not any(finding.effects for finding in explanation.findings)
+    assert "no selection failure" in said and not explanation.failing

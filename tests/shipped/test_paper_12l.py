@@ -29,6 +29,7 @@ def gap(model, ranks):
     return found.two_choice.value - found.full.value
 
 
+@pytest.mark.slow
 def test_it_is_the_paper_s_recipe_and_fails_at_both_ends_only(deep):
     config = deep.config
     assert (config.joint, config.init, config.copy_output, config.learning_rate) == (True, "paper", False, 3e-4)
@@ -37,6 +38,7 @@ def test_it_is_the_paper_s_recipe_and_fails_at_both_ends_only(deep):
     assert min(gap(deep, (1, 10)), gap(deep, RAREST)) > 0.15 and gap(deep, MIDDLE) < 0.07
 
 
+@pytest.mark.slow
 def test_memory_chooses_among_the_context_s_labels(deep):
     assert recall(deep, "label_only", MIDDLE, 256, 7).value == pytest.approx(0.87, abs=0.06)
     assert recall(deep, "iwl", MIDDLE, 256, 7).value < 0.05
@@ -85,6 +87,7 @@ def test_its_circuit_and_that_an_untrained_model_has_none(deep, check):
         check(untrained)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_measured_copy_vectors_are_the_mean_field_s_where_that_holds():
     reference = Reference(mechicl.load("omniglot-paper-28"), 10)
@@ -97,12 +100,6 @@ def test_measured_copy_vectors_are_the_mean_field_s_where_that_holds():
     assert missed_gain(reference) is None and (measured - expected).norm() < 0.35 * expected.norm()
 
 
-def test_the_check_of_the_forecast_says_that_it_does_not_hold(deep):
-    assert mechicl.check_forecast(deep, labels=8, episodes=8).missed_gain > 2
-
-
 @pytest.mark.slow
-def test_the_forecast_warns_and_the_repair_mends_the_rarest_labels(deep):
-    with pytest.warns(UserWarning, match="unreliable"):
-        mechicl.forecast_selection(deep)
+def test_the_repair_mends_the_rarest_labels(deep):
     assert gap(mechicl.repair_model(deep, spared=100), RAREST) < 0.1

@@ -70,3 +70,9 @@ def test_the_search_returns_only_what_it_has_verified(trained, monkeypatch):
         trained, *arguments, probes.Graph.of(trained, 17, position_groups()), keep=0.8, trials=0
     )
     assert any(torch.equal(circuit.mask, mask) for mask in passed)
+
+
+def test_a_model_without_icl_gets_a_plain_statement(smoke_run):
+    explanation = mechicl.explain_failure(mechicl.load(smoke_run), episodes=96)
+    [said] = mechicl.verdict(explanation)
+    assert "no in-context" in said and not explanation.failing

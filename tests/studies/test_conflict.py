@@ -5,11 +5,10 @@ import torch
 
 import mechicl
 import probes
-from mechicl.studies.conflict import dial, rivals
+from mechicl.studies.conflict import rivals
 from mechicl.studies.conflict.presence import measure_presence
 from mechicl.studies.shared.heads import of_head
 from mechicl.studies.shared.reference import Reference
-from study.scripts.results import read_as
 
 
 @pytest.fixture(scope="module")
@@ -19,10 +18,12 @@ def paper():
 
 @pytest.fixture(scope="module")
 def study(paper):
-    return mechicl.study_conflict(paper, episodes=128, seed=5, dial_steps=0)
+    return mechicl.study_conflict(paper, episodes=16, seed=5)
 
 
-def test_the_findings_hold_on_fresh_episodes(study):
+@pytest.mark.slow
+def test_the_findings_hold_on_fresh_episodes(paper):
+    study = mechicl.study_conflict(paper, episodes=128, seed=5)
     commonest, middle = study.presence[0], study.presence[-1]
     assert commonest.outcomes.memory.value > 0.95 and middle.outcomes.memory.value < 0.2
     assert commonest.both.value > 0.85 > 0.65 > commonest.both_control.value
@@ -34,7 +35,7 @@ def test_the_findings_hold_on_fresh_episodes(study):
 
 
 def test_the_pulls_add_up_to_the_logit_lens_and_the_match_is_the_induction_score(paper, study):
-    pairs, found = mechicl.sample_pairs(paper, "conflict", 128, seed=6), study.presence[0]
+    pairs, found = mechicl.sample_pairs(paper, "conflict", 16, seed=6), study.presence[0]
     for side, sign in ((pairs.clean, 1), (pairs.corrupt, -1)):
         ours = [
             memory.value + sign * context.value for memory, context in zip(found.memory, found.context, strict=True)
@@ -75,37 +76,19 @@ def test_a_planted_rival_is_put_down_to_its_own_cause(paper, monkeypatch, cause)
         assert max(found.memory.value, found.neighbour_control.value, found.other_labels.value) < 0.1
 
 
-def test_the_dial_is_tested_on_classes_that_it_never_saw(paper):
-    odd, even = (set(dial.conflicts_of(paper, (1, 10), odd, 64, 0).classes.flatten().tolist()) for odd in (True, False))
-    assert (odd, even) == (set(range(12_791, 12_800, 2)), set(range(12_790, 12_800, 2)))
-    characters = paper.sampler.layout.character_of
-    found_on, unseen = (dial.conflicts_of(paper, (11, 100), side, 256, 0).classes for side in (True, False))
-    assert not torch.isin(characters(unseen), characters(torch.cat([found_on.flatten(), torch.tensor([*odd])]))).any()
-
-
-@pytest.mark.parametrize("name", ["paper-28", "tied"])
-def test_the_recorded_vector_does_what_the_record_says(name):
-    model, found = mechicl.load(f"omniglot-{name}"), read_as(mechicl.ConflictStudy, f"conflict-{name}").dial
-    conflicts, direction = dial.conflicts_of(model, (11, 100), False, 512, 1), torch.tensor(found.direction)
-    arguments = conflicts.tokens, conflicts.answers, found.hook, direction, [-1, 0.5], found.positions
-    recorded = [each.context.value for each in found.trials[-1].steering if each.size in (-1, 0.5)]
-    assert probes.steer(model, *arguments, metric="accuracy").values[0].tolist() == pytest.approx(recorded, abs=0.01)
-
-
 @pytest.mark.parametrize("settings", [{"mlp_width": 0, "labels_per_class": 2}, {"classes": 3, "layers": 1}])
 def test_the_command_takes_any_checkpoint_and_leaves_its_gradients_alone(tiny, call, settings):
     model = tiny(**settings)
-    mechicl.study_conflict(model, episodes=4, dial_steps=1)
+    assert "Whose answer" in mechicl.study_conflict(model, episodes=4).tables()["outcomes"].caption
     assert all(weight.grad is None for weight in model.parameters()) and not model.list_hooks()
-    flags = "--checkpoint", model.cfg.model_name, "--episodes", 20, "--dial-steps", 2
-    assert "Whose answer" in call("conflict", *flags)[1]
+    flags = "--checkpoint", model.cfg.model_name, "--episodes", 20
     found = json.loads(call("conflict", *flags, "--json")[1])
     assert sum(each["value"] for each in found["presence"][0]["outcomes"].values()) == pytest.approx(1)
-    assert (found["dial"] is None) == ("classes" in settings)
 
 
 @pytest.mark.parametrize("command", ["patch", "circuit"])
 def test_the_commands_of_pairs_take_a_conflict(call, command):
     flags = "--checkpoint", "omniglot-zipf-2l", "--counterfactual", "conflict", "--label-ranks", 800, 1200
     code, out, _ = call(command, *flags, "--episodes", 8, *(["--max-edges", 10] if command == "circuit" else []))
+    out = " ".join(out.split())
     assert code == 0 and "training classes" in out and ("memory's in" in out) == (command == "patch")

@@ -70,7 +70,7 @@ def test_the_shortfall_is_the_shapley_value_by_its_definition():
     )
     found = shortfall(ours, anchor)
     assert_close(sum(found.values()), margin(anchor) - margin(ours))
-    for name in ("alignment", "label's scale"):
+    for name in ("alignment", "label's LN scale"):
         others, expected = [each for each in COPY_FACTORS if each != name], 0
         for size in range(len(COPY_FACTORS)):
             for chosen in itertools.combinations(others, size):
@@ -98,8 +98,8 @@ def test_the_roles_of_a_label():
     labels = torch.tensor([[0, 1, 0], [0, 1, 2]])
     found = roles(mechicl.Episodes(torch.zeros(2, 5, dtype=torch.long), labels, labels), 3).tolist()
     assert [[list(Role)[role] for role in row] for row in found] == [
-        ["lesson", "distractor", "absent"],
-        ["distractor", "distractor", "recall"],
+        ["copied", "distractor", "absent"],
+        ["distractor", "distractor", "recalled"],
     ]
 
 

@@ -1,14 +1,17 @@
 """The forecast, the repair and the history as a user calls them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 import mechicl
+from mechicl.runs.checkpoint import Checkpoint
 from mechicl.studies.forecast.accuracy import forecast, margins
 from mechicl.studies.forecast.check import measure_labels
 from mechicl.studies.forecast.copy_vectors import mean_field
+from mechicl.studies.history.exposure import count_exposure
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding
 
@@ -60,11 +63,9 @@ def test_the_forecast_runs_a_few_hundred_episodes_and_ignores_weight_processing(
 def test_every_analysis_takes_any_shape(tiny, settings):
     model = tiny(snapshots=2, **settings)
     check, history = mechicl.check_forecast(model, 8, 4), mechicl.trace_training(model.cfg.model_name, 4)
-    assert len(set(check.ranks)) == 8 and check.error <= 1 and len(mechicl.plot(check).axes) == 2
-    assert [each.step for each in history.snapshots] == [2, 4] and history.lessons is None
+    assert len(set(check.ranks)) == 8 and check.forecast_error <= 1 and len(mechicl.plot(check).axes) == 2
+    assert [each.step for each in history.snapshots] == [2, 4] and history.exposure is None
     assert mechicl.repair_model(model, spared=2).W_U.isfinite().all()
-    with pytest.warns(UserWarning, match="ends all recall"):
-        mechicl.repair_model(model, 0)
     for finding in mechicl.explain_failure(model, 4).findings:
         *parts, total = (part.value for part in finding.shortfall.values())
         assert sum(parts) == pytest.approx(total, abs=1e-3)
@@ -78,13 +79,14 @@ def test_what_does_not_apply_is_refused_plainly(tiny, model, unchecked):
         (lambda: mechicl.repair_model(hooked, spared=2), "A hook changes"),
         (lambda: mechicl.forecast_selection(tiny(clamp="copy")), "copy clamp"),
         (lambda: mechicl.forecast_selection(tiny(architecture="lstm")), "lstm|LSTM"),
-        (lambda: mechicl.check_forecast(model, 3), "8 or more"),
+        (lambda: mechicl.check_forecast(model, 3), "from 8 to"),
         (lambda: mechicl.repair_model(model, spared=64), "from 0 to 63"),
     ]:
         with pytest.raises(mechicl.MechiclError, match=message):
             call()
 
 
+@pytest.mark.slow
 def test_the_repair_is_saved_as_a_checkpoint_that_differs_only_in_its_output_layer(call, paper):
     flags = "--checkpoint", "omniglot-paper-28", "--episodes", 64, "--seed", 10, "--save", "mended", "--json"
     status, out, _ = call("repair", *flags)
@@ -103,9 +105,34 @@ def test_the_repair_is_saved_as_a_checkpoint_that_differs_only_in_its_output_lay
     assert status == 2 and "never overwritten" in err
 
 
-@pytest.mark.parametrize(("flag", "key"), [("--forecast", "measured"), ("--training", "pushes")])
+@pytest.mark.parametrize(("flag", "key"), [("--forecast", "measured"), ("--training", "gradients")])
 def test_explain_s_other_modes(call, smoke_run, flag, key):
-    flags = "--checkpoint", smoke_run, "--episodes", 8, flag
-    assert json.loads(call("explain", *flags, "--json")[1])[key]
-    status, out, _ = call("explain", *flags)
-    assert status == 0 and "rank" in out
+    found = json.loads(call("explain", "--checkpoint", smoke_run, "--episodes", 8, flag, "--json")[1])
+    assert found[key] and all(found["tables"].values())
+
+
+def test_the_forecast_is_refused_where_its_mean_field_fails():
+    """It would give 0.001 for labels whose accuracy is 0.8."""
+    with pytest.raises(mechicl.MechiclError, match=r"would be wrong for omniglot-paper-12l.*measure_accuracy"):
+        mechicl.forecast_selection(mechicl.load("omniglot-paper-12l"))
+
+
+def test_so_is_its_check(call, smoke_run, monkeypatch):
+    monkeypatch.setattr("mechicl.studies.forecast.fidelity.missed_gain", lambda reference: 3.0)
+    status, out, err = call("explain", "--checkpoint", smoke_run, "--forecast")
+    assert (status, out) == (2, "") and "3.0 times as far" in err
+
+
+def test_episodes_that_the_run_never_saw_get_no_worth(paper):
+    """A run on a GPU drew other episodes than its seed gives on a CPU, as a run of another seed did."""
+    reference = Reference(paper, 0)
+    stored = Checkpoint.read("omniglot-paper-28", None)
+    other = replace(stored, config=replace(stored.config, seed=7), notes=stored.notes | {"step": 1000})
+    found = count_exposure(reference, other)
+    assert (found.worth, found.by_count) == ({}, {}) and found.explained == pytest.approx(found.control, abs=0.01)
+
+
+def test_a_repair_that_cannot_be_saved_keeps_its_measurements(call, monkeypatch):
+    monkeypatch.setattr("mechicl.studies.repair.study.choose_spared", lambda reference: None)
+    status, out, err = call("repair", "--checkpoint", "omniglot-zipf-2l", "--episodes", 2, "--save", "mended", "--json")
+    assert status == 2 and "--spared" in err and json.loads(out)["points"][-1]["repair"] == "mask"

@@ -2,17 +2,19 @@
 
 import pytest
 import torch
-from mechicl.studies.repair.comparison import amplified, rerouted
 from torch.testing import assert_close
 
 import mechicl
 from mechicl.seeds import stream
 from mechicl.studies.failure.effects import recall_episodes
-from mechicl.studies.failure.findings import healthiest_reference, study_band
+from mechicl.studies.failure.findings import study_band
 from mechicl.studies.failure.interventions import HYPOTHESES, BandWeights, Trial
+from mechicl.studies.failure.study import healthiest_reference
 from mechicl.studies.failure.verdict import causes
+from mechicl.studies.repair.study import amplified, rerouted
 from mechicl.studies.shared.bonus import bonus_that_costs, tolerance, with_bonus
 from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.scoring import score_episodes
 
 HEALTHY = slice(12_800 - 5000, 12_800 - 2999)
 
@@ -60,10 +62,10 @@ def veto(model):
 
 
 FAULTS = {
-    "prior (biases)": lambda model: model.b_U[HEALTHY].sub_(6),
-    "prior (norms)": lambda model: model.W_U[:, HEALTHY].mul_(0.6),
-    "short embeddings": lambda model: model.W_E[HEALTHY].mul_(0.25),
-    "weak copy": mix_embeddings,
+    "low output biases": lambda model: model.b_U[HEALTHY].sub_(6),
+    "small output norms": lambda model: model.W_U[:, HEALTHY].mul_(0.6),
+    "small embeddings": lambda model: model.W_E[HEALTHY].mul_(0.25),
+    "misalignment": mix_embeddings,
     "failed match": lambda model: plant(model, "blocks.1.attn.hook_attn_scores", lambda scores, _: 0.35 * scores),
     "suppression": veto,
 }
@@ -81,6 +83,7 @@ def test_a_fault_in_the_middle_ranks_moves_the_reference(model):
     assert healthiest_reference(Reference(model, seed=0)).band.ranks == (3000, 5000)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_it_moves_in_a_model_whose_every_band_fails():
     model = mechicl.load("omniglot-paper-28")
@@ -88,7 +91,7 @@ def test_it_moves_in_a_model_whose_every_band_fails():
     model.W_U[:, 12_800 - 1200 : 12_800 - 799] *= 0.6
     reference = healthiest_reference(Reference(model, seed=0))
     [band] = [band for band in reference.bands if band.ranks == (800, 1200)]
-    assert causes(study_band(reference, band, 128)) == ["prior (norms)"]
+    assert causes(study_band(reference, band, 128)) == ["small output norms"]
 
 
 def test_the_control_is_the_largest_bonus_that_costs_no_more(model):
@@ -98,7 +101,7 @@ def test_the_control_is_the_largest_bonus_that_costs_no_more(model):
     logits, answers = model.query_logits(batch.tokens), batch.labels[:, -1]
     right = logits.argmax(dim=1) == answers
     for lost in (0, 5):
-        bonus = bonus_that_costs(tolerance(logits, batch)[right], lost)
+        bonus = bonus_that_costs(tolerance(score_episodes(model, batch))[right], lost)
         kept = [(with_bonus(logits, batch.tokens, b).argmax(dim=1) == answers).sum() for b in (bonus, 1.002 * bonus)]
         assert kept[0] == right.sum() - lost > kept[1]
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -30,6 +32,7 @@ def test_a_planted_neuron_is_traced_to_its_image_and_its_label(model, episodes):
     count = int((episodes.tokens == label).sum())
     assert found.labels[0] == {"token": label, "class": label, "rank": 64 - label, "activation": 2, "count": count}
     assert (found.images[0]["token"], found.images[0]["class"]) == (image, int(episodes.classes[0, 0]))
+    assert json.loads(json.dumps(found.to_dict()))["tables"]["labels"] == found.labels
     drawn = [ax.images[0].get_array() for ax in mechicl.plot(found).axes]
     assert len(drawn) == 4 and (drawn[0] == model.pixels(episodes.tokens)[0, 0].numpy()).all()
 
@@ -43,7 +46,7 @@ def test_a_planted_neuron_is_traced_to_its_image_and_its_label(model, episodes):
         ({"hook": "blocks.0.attn.hook_pattern"}, "each position"),
         ({"unit": lambda x: 0 * x[:, 0]}, "nothing excites it"),
         ({"unit": lambda x: x[:, 0] / 0}, "NaN"),
-        ({"top": 0}, "out of range"),
+        ({"top": 0}, "from 1 to 32"),
     ],
 )
 def test_a_bad_unit_is_refused(model, episodes, change, message):

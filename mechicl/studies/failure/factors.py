@@ -33,8 +33,12 @@ _TINY = 1e-12
 def factors(run: LinearizedPass, shares: Float[Tensor, "layer head"]) -> Values:
     """Each `Factor` for each episode. `margin` puts them together again."""
     embedded = run.cache["hook_embed"] * run.places[..., None]
-    own, from_heads, from_mlps = embedded, torch.zeros_like(embedded), torch.zeros_like(embedded)
-    written, attention, reach = embedded.new_zeros(()), embedded.new_zeros(()), embedded.new_zeros(())
+    own = embedded
+    from_heads = torch.zeros_like(embedded)
+    from_mlps = torch.zeros_like(embedded)
+    written = embedded.new_zeros(())
+    attention = embedded.new_zeros(())
+    reach = embedded.new_zeros(())
     for layer in run.layers:
         parts = embedded, own, from_heads - (own - embedded), from_mlps
         written = written + torch.stack([run.ov_output(layer, run.places, part).sum(dim=1) for part in parts])
@@ -45,7 +49,8 @@ def factors(run: LinearizedPass, shares: Float[Tensor, "layer head"]) -> Values:
         own = own if layer == run.layers[-1] else own + run.heads_output(layer, own)
         from_heads = from_heads + run.at(layer, "hook_attn_out")
         from_mlps = from_mlps if run.model.cfg.attn_only else from_mlps + run.at(layer, "hook_mlp_out")
-    output, length = run.weights[run.right], centred(embedded.sum(dim=1)).norm(dim=1) / run.places.sum(dim=1)
+    output = run.weights[run.right]
+    length = centred(embedded.sum(dim=1)).norm(dim=1) / run.places.sum(dim=1)
     attention, reach, length = (each.clamp(min=_TINY) for each in (attention, reach, length))
     along = (written * output).sum(dim=2) / output.norm(dim=1).clamp(min=_TINY)
     direct, whole = written[:2].norm(dim=2).clamp(min=_TINY)

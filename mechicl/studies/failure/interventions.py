@@ -47,7 +47,9 @@ class BandWeights:
     """The edited weights that the trials of one band share."""
 
     def __init__(self, reference: Reference, band: Band) -> None:
-        self.reference, self.model, self.labels = reference, reference.model, band.labels
+        self.reference = reference
+        self.model = reference.model
+        self.labels = band.labels
         self._middle = slice(reference.band.labels.start, reference.band.labels.stop)
 
     def _to_the_reference(self, lengths: Float[Tensor, " label"]) -> Float[Tensor, " label"]:
@@ -70,7 +72,8 @@ class BandWeights:
     @cached_property
     def aligned(self) -> Output:
         """Each label's output weights keep their length, and turn in the plane of its copy vector."""
-        (weights, biases), copies = folded_unembedding(self.model), F.normalize(copy_vectors(self.reference), dim=1)
+        weights, biases = folded_unembedding(self.model)
+        copies = F.normalize(copy_vectors(self.reference), dim=1)
         cosines = F.cosine_similarity(weights, copies)[:, None]
         across = F.normalize(F.normalize(weights, dim=1) - cosines * copies, dim=1)
         cosines = cosines.maximum(cosines[self._middle].mean()).clamp(max=1)
@@ -83,8 +86,10 @@ class BandWeights:
 
     @cached_property
     def rivals_decoded(self) -> Output:
-        (W_U, b_U), own = sparing(self.reference, _SPARED), slice(self.labels.start, self.labels.stop)
-        W_U[:, own], b_U[own] = self.model.W_U[:, own], self.model.b_U[own]
+        W_U, b_U = sparing(self.reference, _SPARED)
+        own = slice(self.labels.start, self.labels.stop)
+        W_U[:, own] = self.model.W_U[:, own]
+        b_U[own] = self.model.b_U[own]
         return W_U, b_U
 
 
@@ -92,16 +97,18 @@ class Trial:
     """One batch of episodes of any kind. ``offsets`` choose each episode's stand-ins among the middle ranks."""
 
     def __init__(self, edited: BandWeights, tokens: Int[Tensor, "n position"], offsets: Int[Tensor, "n 1"]) -> None:
-        self.edited, self.reference, self.model, self.tokens = edited, edited.reference, edited.model, tokens
-        self.layers, self.context, pool = (
-            range(self.model.cfg.n_layers),
-            tokens[:, 1::2],
-            self.reference.band.labels,
-        )
+        self.edited = edited
+        self.reference = edited.reference
+        self.model = edited.model
+        self.tokens = tokens
+        self.layers = range(self.model.cfg.n_layers)
+        self.context = tokens[:, 1::2]
+        pool = self.reference.band.labels
         self.mlps = [] if self.model.cfg.attn_only else [f"blocks.{layer}.hook_mlp_out" for layer in self.layers]
         self.names = [_SCALE, _NORMED, *self.mlps, *(f"blocks.{layer}.attn.hook_pattern" for layer in self.layers)]
         self.base = CachedPass(self.model, tokens, self.names)
-        self.logits, self.cache = self.base.logits, self.base.cache
+        self.logits = self.base.logits
+        self.cache = self.base.cache
         self.ours = (self.context >= edited.labels.start) & (self.context < edited.labels.stop)
         first = first_showings(self.context)
         self.stand_ins = torch.where(self.ours, pool.start + (offsets + first) % len(pool), self.context)
@@ -122,7 +129,8 @@ class Trial:
         return self._run(self._attend_as(self.source, self.reference.induction_masks))
 
     def patch_label_mlps(self) -> Logits:
-        places, source = torch.zeros_like(self.tokens, dtype=torch.bool), self.source
+        places = torch.zeros_like(self.tokens, dtype=torch.bool)
+        source = self.source
         places[:, 1::2] = self.ours
 
         def patch(name: str, output: Tensor) -> Tensor:
@@ -153,7 +161,8 @@ class Trial:
     def _unsuppressed(self) -> dict[str, Tensor]:
         """Each MLP adds the least with which it gives the context's labels what it gives their stand-ins."""
         weights = folded_unembedding(self.model)[0]
-        ours, theirs = weights[self.context], weights[self.stand_ins] * self.cache[_SCALE] / self.source[_SCALE]
+        ours = weights[self.context]
+        theirs = weights[self.stand_ins] * self.cache[_SCALE] / self.source[_SCALE]
         inverse = torch.linalg.pinv(ours, rtol=1e-4)
 
         def top_up(name: str, output: Tensor) -> Tensor:

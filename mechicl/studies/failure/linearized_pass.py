@@ -27,13 +27,15 @@ class LinearizedPass(CachedPass):
     """
 
     def __init__(self, model: HookedModel, episodes: Episodes) -> None:
-        self.episodes, self.layers = episodes, range(model.cfg.n_layers)
+        self.episodes = episodes
+        self.layers = range(model.cfg.n_layers)
         sites = ["hook_resid_pre", "ln1.hook_scale", "attn.hook_pattern", "hook_attn_out"]
         sites += [] if model.cfg.attn_only else ["ln2.hook_scale", "mlp.hook_pre", "mlp.hook_post", "hook_mlp_out"]
         names = ["hook_embed", "ln_final.hook_scale", *(f"blocks.{n}.{site}" for n in self.layers for site in sites)]
         super().__init__(model, episodes.tokens, names)
         self.weights, self.biases = folded_unembedding(model)
-        self.scale, self.right = self.cache["ln_final.hook_scale"][:, -1, 0], episodes.labels[:, -1]
+        self.scale = self.cache["ln_final.hook_scale"][:, -1, 0]
+        self.right = episodes.labels[:, -1]
         self.rival = self.logits.scatter(1, episodes.answers, -torch.inf).argmax(dim=1)
         self.places = right_places(episodes).to(self.scale)
         self._level = self.logits[:, : model.sampler.layout.trained_labels].mean(dim=1)

@@ -26,10 +26,13 @@ class RivalAttribution(NamedTuple):
 
 def attribute_rival(run: LinearizedPass) -> RivalAttribution:
     """A neuron's output is its input times a gate. With the gate held, its direct logit splits as its input does."""
-    image, other = run.cache["hook_embed"][:, -1], (run.tokens == run.episodes.answers[:, 1:]).to(run.places)
+    image = run.cache["hook_embed"][:, -1]
+    other = (run.tokens == run.episodes.answers[:, 1:]).to(run.places)
     stream = image.new_zeros(len(image), len(Source) - 1, image.shape[1])
-    stream[:, 2], stream[:, 3] = image, run.at(0, "hook_resid_pre")[:, -1] - image
-    mlps, neurons = {}, [image.new_zeros(len(image), len(Source), 0)]
+    stream[:, 2] = image
+    stream[:, 3] = run.at(0, "hook_resid_pre")[:, -1] - image
+    mlps = {}
+    neurons = [image.new_zeros(len(image), len(Source), 0)]
     for layer in run.layers:
         right, wrong = (
             run.ov_output(layer, at, run.at(layer, "hook_resid_pre")).sum(dim=1) for at in (run.places, other)
@@ -54,7 +57,8 @@ def _neuron_logits(
     run: LinearizedPass, layer: int, stream: Float[Tensor, "n part d_model"]
 ) -> Float[Tensor, "n source neuron"]:
     block: Any = run.model.blocks[layer]
-    pre, post = run.at(layer, "mlp.hook_pre")[:, -1:], run.at(layer, "mlp.hook_post")[:, -1:]
+    pre = run.at(layer, "mlp.hook_pre")[:, -1:]
+    post = run.at(layer, "mlp.hook_post")[:, -1:]
     inputs = stream / run.at(layer, "ln2.hook_scale")[:, -1:] @ fold_norm(block.ln2.w, block.mlp.W_in)
     worth = run.weights[run.rival] @ block.mlp.W_out.T / run.scale[:, None]
     parts = inputs * torch.where(pre == 0, 0, post / pre)

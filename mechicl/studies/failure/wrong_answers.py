@@ -55,9 +55,11 @@ def class_means(reference: Reference) -> Float[Tensor, "trained_class d_model"]:
 def likeness(reference: Reference, episodes: Episodes, winners: Int[Tensor, " n"]) -> dict[str, Float[Tensor, " n"]]:
     """The share of trained classes that look less like the query than the winner's does, and of trained labels whose
     output weights are less like the right label's."""
-    model, layout = reference.model, reference.layout
+    model = reference.model
+    layout = reference.layout
     winners = winners.clamp(max=layout.trained_labels - 1)[:, None]
-    means, queries = class_means(reference), model.token_vectors(episodes.tokens[:, -1])
+    means = class_means(reference)
+    queries = model.token_vectors(episodes.tokens[:, -1])
     images = F.normalize(queries - means.mean(dim=0), dim=1) @ F.normalize(means - means.mean(dim=0), dim=1).T
     columns = F.normalize(model.W_U, dim=0)
     labels = columns.T[episodes.labels[:, -1]] @ columns[:, : layout.trained_labels]

@@ -23,11 +23,15 @@ from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding
 from probes import exact
 
-_COMMON, _EPISODES_FOR_COMMON = 400, 128
-_WORK, _LEAST_EPISODES = 2.5e6 * 64 * 256, 12
+_COMMON = 400
+_EPISODES_FOR_COMMON = 128
+_WORK = 2.5e6 * 64 * 256
+_LEAST_EPISODES = 12
 """The other labels share a fixed amount of arithmetic, counted in labels × episodes × layers × an MLP's weights."""
-_PILOT_LABELS, _LABELS_AT_ONCE = 48, 256
-_RIVALS_PER_LABEL, _RIVALS_PER_EPISODE = 96, 32
+_PILOT_LABELS = 48
+_LABELS_AT_ONCE = 256
+_RIVALS_PER_LABEL = 96
+_RIVALS_PER_EPISODE = 32
 _TEMPERATURE = 0.5
 """In logits. An episode stands for its neighbours too, so a narrow win counts as a little less than a whole one."""
 

@@ -43,7 +43,8 @@ Streams = Float[Tensor, "label kind d_model"]
 
 _SITES = ("hook_resid_pre", "hook_resid_mid", "hook_resid_post", "ln1.hook_scale", "attn.hook_q", "attn.hook_pattern")
 _PAIRS_AT_ONCE = 2048
-_EPISODES, _EPISODES_PER_LABEL = 384, 16
+_EPISODES = 384
+_EPISODES_PER_LABEL = 16
 
 
 class _KeysAndValues(NamedTuple):
@@ -83,26 +84,29 @@ class _Layer:
     def __init__(
         self, block: Any, cache: list[Tensor], kinds: Float[Tensor, "n kind position"], right: Streams, other: Streams
     ) -> None:
-        self.block, (pre, mid, post, scale, q, pattern) = block, cache
-        means, places = kinds / kinds.sum(dim=2, keepdim=True), kinds[:, 0] > 0
+        self.block = block
+        pre, mid, post, scale, q, pattern = cache
+        means = kinds / kinds.sum(dim=2, keepdim=True)
+        places = kinds[:, 0] > 0
         self.W_V = fold_norm(block.ln1.w, block.attn.W_V).transpose(0, 1).flatten(1)
         self.W_O = block.attn.W_O.flatten(0, 1)
 
         to_kinds = einsum(pattern, kinds, "n head query key, n kind key -> n query kind head")
         self.mixing = einsum(means, to_kinds, "n to query, n query kind head -> to kind head") / len(pre)
-        self.to_other_kinds, self.to_itself = to_kinds[:, -1, 1:].mean(dim=0), pattern[:, :, -1, -1] / scale[:, -1]
-        self.gains, self.query = (means @ scale.reciprocal()).mean(dim=0)[1:], (mid[:, -1], post[:, -1])
+        self.to_other_kinds = to_kinds[:, -1, 1:].mean(dim=0)
+        self.to_itself = pattern[:, :, -1, -1] / scale[:, -1]
+        self.gains = (means @ scale.reciprocal()).mean(dim=0)[1:]
+        self.query = mid[:, -1], post[:, -1]
 
         apart = centred(pre - right[:, :1])
         self.variance = apart[places].square().mean() + block.ln1.eps
         self.typical = (centred(right[:, 0]) / _scale(right[:, 0], self.variance)).mean(dim=0)
         queries = einsum(q[:, -1], fold_norm(block.ln1.w, block.attn.W_K), "n head d, head model d -> n head model")
         queries = queries / math.sqrt(q.shape[-1])
-        self.mean_query, self.image_score = (
-            queries.mean(dim=0),
-            einsum(queries, (means @ apart)[:, 0], "n head d, n d -> n head"),
-        )
-        own, attention = self.keys_and_values(right), to_kinds[:, -1, 0]
+        self.mean_query = queries.mean(dim=0)
+        self.image_score = einsum(queries, (means @ apart)[:, 0], "n head d, n d -> n head")
+        own = self.keys_and_values(right)
+        attention = to_kinds[:, -1, 0]
         self.log_odds = torch.logit(attention, eps=1e-6) - self.image_score / own.scale - own.key_score
         self.other_value = self.keys_and_values(other).values[:, 0]
         self.stored_z = attention[..., None] * (own.values[:, 0] - self.other_value) + self._indirect(own)
@@ -155,7 +159,8 @@ class _Layer:
         change = change + z.add_(self._indirect(kv)[:, None]).sub_(self.stored_z[rows]).flatten(2) @ self.W_O
         if self.block.cfg.attn_only:
             return change
-        x, mlp = self.query[0][rows] + change, self.block.mlp
+        x = self.query[0][rows] + change
+        mlp = self.block.mlp
         pre = F.linear(F.layer_norm(x, x.shape[-1:], eps=self.block.ln2.eps), self.W_in.T, self.b_in)
         return x + F.linear(F.gelu(pre), mlp.W_out.T, mlp.b_out) - self.query[1][rows]
 
@@ -168,7 +173,9 @@ class MeanField:
     """
 
     def __init__(self, model: HookedModel, episodes: Episodes) -> None:
-        self.model, self.episodes, self._layers = model, episodes, list[_Layer]()
+        self.model = model
+        self.episodes = episodes
+        self._layers = list[_Layer]()
         names = [[f"blocks.{layer}.{site}" for site in _SITES] for layer in range(model.cfg.n_layers)]
         cache = record(model, episodes.tokens, [name for layer in names for name in layer])[1]
         kinds = _kinds(episodes).to(model.cfg.dtype)
@@ -178,7 +185,8 @@ class MeanField:
             self._layers.append(_Layer(block, [cache[name] for name in sites], kinds, right, other))
             right, other = self._layers[-1].after
         self.rows = torch.arange(len(episodes), device=kinds.device)
-        self._few, self.final = self.rows[:_EPISODES_PER_LABEL], centred(self._layers[-1].query[1])
+        self._few = self.rows[:_EPISODES_PER_LABEL]
+        self.final = centred(self._layers[-1].query[1])
         under_some = self.streams(model.W_E[episodes.answers[self._few, 0]], self.rows)
         self.background = F.layer_norm(under_some, (model.cfg.d_model,)).mean(dim=0)
 
@@ -196,7 +204,9 @@ class MeanField:
 
     def streams(self, embeddings: Vectors, rows: Int[Tensor, " n"]) -> Float[Tensor, "label n d_model"]:
         """The query's last stream, centred, in these rows of the episodes, had each label been the right one."""
-        by_layer, size, parts = self._by_layer(embeddings), max(1, _PAIRS_AT_ONCE // len(rows)), []
+        by_layer = self._by_layer(embeddings)
+        size = max(1, _PAIRS_AT_ONCE // len(rows))
+        parts = []
         for start in range(0, len(embeddings), size):
             change = torch.zeros_like(embeddings[start : start + size, None]).expand(-1, len(rows), -1)
             for layer, kv in zip(self._layers, by_layer, strict=True):
@@ -208,7 +218,8 @@ class MeanField:
         return F.pad((embeddings + self._position)[:, None], (0, 0, 0, 3))
 
     def _by_layer(self, embeddings: Vectors) -> list[_KeysAndValues]:
-        streams, by_layer = self._entering(embeddings), []
+        streams = self._entering(embeddings)
+        by_layer = []
         for layer in self._layers:
             by_layer.append(layer.keys_and_values(streams))
             streams = streams if layer is self._layers[-1] else layer.next_layer(streams, by_layer[-1])

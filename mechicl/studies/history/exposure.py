@@ -1,6 +1,7 @@
 """A natural experiment in a finished run: rare labels of like rank drew different episodes, by chance alone.
 
-A run's episodes depend only on its seed, so they can be drawn again and counted.
+On a CPU a run's episodes depend only on its seed, so they can be drawn again and counted. A GPU draws others. Where a
+run does not record its device, that shows in their explaining no more than another seed's.
 """
 
 from dataclasses import dataclass, replace
@@ -21,7 +22,10 @@ from mechicl.studies.shared.unembedding import folded_unembedding
 from mechicl.training.trainer import Trainer
 
 _COUNTED = Role.COPIED, Role.RECALLED, Role.DISTRACTOR
-_LEAST_LABELS, _LEAST_IN_A_GROUP = 100, 20
+_LEAST_LABELS = 100
+_LEAST_IN_A_GROUP = 20
+_BEYOND_CHANCE = 22.5
+"""The labels times the share of variance gained passes this once in 1,000 by chance (chi-squared, six degrees)."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,8 @@ class Exposure:
     ``worth[when][role]`` is the logits that one more such episode brings, ``before`` or ``after`` the step ``onset`` at
     which the induction score reached half its best. ``explained`` is the share of the variance, and ``control`` is the
     same for the episodes of another seed. ``by_count`` is the mean logit by how often a label was copied after
-    the onset.
+    the onset. It and ``worth`` are empty unless the episodes clearly beat their control, since they might not be the
+    run's own.
     """
 
     labels: int
@@ -44,7 +49,8 @@ class Exposure:
 
 def count_exposure(reference: Reference, stored: Checkpoint) -> Exposure | None:
     """None if the run took no steps of its own, has too few labels, or drew episodes that cannot be drawn again."""
-    layout, steps = reference.layout, int(stored.notes.get("step", stored.config.steps))
+    layout = reference.layout
+    steps = int(stored.notes.get("step", stored.config.steps))
     if not steps or not stored.can_redraw or (half := layout.trained_labels // 2) < _LEAST_LABELS:
         return None
     scores = {row["step"]: row.get("induction") or 0 for row in stored.folder.read_metrics() if row["step"] <= steps}
@@ -59,31 +65,39 @@ def count_exposure(reference: Reference, stored: Checkpoint) -> Exposure | None:
     other = replace(stored, config=replace(stored.config, seed=stored.config.seed ^ 1))
     with progress("Drawing the run's episodes again", None):
         counts, by_chance = (_counts(run, steps, onset)[..., :half] for run in (stored, other))
-    (slopes, explained), control = (_regression(each.flatten(0, 1), frequency, logits) for each in (counts, by_chance))
+    slopes, explained = _regression(counts.flatten(0, 1), frequency, logits)
+    _, control = _regression(by_chance.flatten(0, 1), frequency, logits)
+    if half * (explained - control) <= _BEYOND_CHANCE * (1 - control):
+        return Exposure(half, onset, worth={}, explained=explained, control=control, by_count={})
     worth: dict[str, dict[str, Estimate]] = {
         when: {role: slopes[3 * row + column] for column, role in enumerate(_COUNTED) if counts[row, column].any()}
         for row, when in enumerate(("before", "after"))
     }
     groups = {int(count): logits[counts[1, 0] == count] for count in counts[1, 0].unique()}
     by_count = {count: group.mean().item() for count, group in groups.items() if len(group) >= _LEAST_IN_A_GROUP}
-    return Exposure(half, onset, worth, explained, control[1], by_count)
+    return Exposure(half, onset, worth, explained, control, by_count)
 
 
 def _counts(stored: Checkpoint, steps: int, onset: int) -> Float[Tensor, "2 role label"]:
     """How many episodes gave each label each role, before and after the onset."""
-    trainer, size = Trainer(stored.config, stored.images, torch.device("cpu")), stored.config.batch_size
+    trainer = Trainer(stored.config, stored.images, torch.device("cpu"))
+    size = stored.config.batch_size
     trainer.steps_before = stored.notes.get("steps_before", 0)
-    counts, seen, number = torch.zeros(2, len(_COUNTED), trainer.sampler.layout.labels).double(), 0, 0
+    counts = torch.zeros(2, len(_COUNTED), trainer.sampler.layout.labels).double()
+    seen = 0
+    number = 0
     while seen < steps * size:
         labels = trainer.draw(number).labels[: steps * size - seen]
         late = (seen + torch.arange(len(labels)) >= onset * size).long()
-        context, answer = labels[:, :-1], labels[:, -1:]
+        context = labels[:, :-1]
+        answer = labels[:, -1:]
         first = (context[:, :, None] == context[:, None]).tril(-1).sum(dim=2) == 0
         rows, slots = (first & (context != answer)).nonzero().T
         one = counts.new_ones(())
         counts.index_put_((late, (context != answer).all(dim=1).long(), answer[:, 0]), one, accumulate=True)
         counts[:, 2].index_put_((late[rows], context[rows, slots]), one, accumulate=True)
-        seen, number = seen + len(labels), number + 1
+        seen += len(labels)
+        number += 1
     return counts
 
 

@@ -64,7 +64,9 @@ def gradients_by_role(reference: Reference, bands: list[Band], episodes: int, ba
     slopes = [_slopes(reference, band, episodes)[..., own, :] for band, own in zip(bands, rows, strict=True)]
     rng = stream(reference.seed + 1, "pushes", device=model.cfg.device)
     drawn = model.sampler.mixture(batches * config.batch_size, rng, config.p_bursty, config.p_repeat, config.p_relabel)
-    dots, squares, errors = ([[] for _ in bands] for _ in range(3))  # type: ignore[var-annotated]
+    dots: list[list[Tensor]] = [[] for _ in bands]
+    squares: list[list[Tensor]] = [[] for _ in bands]
+    errors: list[list[Tensor]] = [[] for _ in bands]
     for batch in drawn.split(config.batch_size):
         role = roles(batch, model.cfg.d_vocab)
         at_positions, last, residuals = _backward(model, batch)

@@ -49,7 +49,7 @@ class History(Study):
         gradients: For each band, how gradient descent would move each factor, by the label's role in the training
             episode. It is ``copied`` if it is the answer and is shown, and ``recalled`` if it is not shown.
         exposure: What one more episode of each role has added to a rare label's copied logit. It is None for a run with
-            too few labels, or whose episodes cannot be drawn again.
+            too few labels, or whose episodes cannot be drawn again. It gives no worth unless they beat their control.
 
     Examples:
         >>> list(mechicl.trace_training("runs/tiny", episodes=8).gradients[0].moves["copy"])
@@ -65,11 +65,21 @@ class History(Study):
         tables = nonempty(
             snapshots=self._snapshots_table(), declines=self._declines_table(), gradients=self._gradients_table()
         )
-        return tables | {"exposure": _exposure_table(self.exposure)} if self.exposure else tables
+        return (
+            tables | {"exposure": _exposure_table(self.exposure)} if self.exposure and self.exposure.worth else tables
+        )
 
     def summary(self) -> list[str]:
-        alone = len(self.snapshots) == 1
-        return ["The checkpoint has no earlier snapshots, so the factors are those of one step."] if alone else []
+        said = []
+        if len(self.snapshots) == 1:
+            said.append("The checkpoint has no earlier snapshots, so the factors are those of one step.")
+        if self.exposure and not self.exposure.worth:
+            said.append(
+                f"Drawn again, the run's episodes explain {self.exposure.explained:.0%} of the variance of the rare "
+                f"labels' copies, and another seed's {self.exposure.control:.0%}. Either they made no difference, or "
+                "the run drew others, as one on a GPU does. So no worth is given for them."
+            )
+        return said
 
     def figure(self) -> Figure:
         """The factors over the snapshots, if there are several; what moves the copy; and what exposure is worth."""
@@ -83,11 +93,11 @@ class History(Study):
             ax.set(title=title, xlabel="step")
         moves, exposure = grid[:, -1]
         self._draw_gradients(moves)
-        if self.exposure:
+        if self.exposure and self.exposure.by_count:
             exposure.plot(list(self.exposure.by_count), list(self.exposure.by_count.values()), "ko-")
             exposure.set(title="the rarer half of the labels", ylabel="copied logit")
             exposure.set_xlabel(f"times copied in training, after step {self.exposure.onset:,}")
-        exposure.set_visible(self.exposure is not None)
+        exposure.set_visible(exposure.has_data())
         figure.legend(loc="outside lower center", ncols=3, frameon=False)
         seaborn.despine(figure)
         return figure

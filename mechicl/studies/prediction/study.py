@@ -135,7 +135,8 @@ def read_episode(model: EpisodeModel, path: str | os.PathLike[str]) -> OwnEpisod
 
         pairs = _checked_pairs(content["context"], model.config.pairs)
         context = [(located(image), label) for image, label in pairs]
-        query, ink = located(content["query"]), content.get("ink")
+        query = located(content["query"])
+        ink = content.get("ink")
         return make_episode(model, context, query, content.get("answer"), ink=ink)
     except MechiclError as error:
         raise MechiclError(f"In {path}: {error}") from error
