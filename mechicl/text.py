@@ -2,14 +2,6 @@
 
 import textwrap
 from collections.abc import Iterable
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class Table:
-    caption: str
-    columns: list[str]
-    rows: list[list[str]]
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,5 @@
 """Every study of one model, as the report shows them."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 from mechicl.model.hooked import HookedModel
@@ -20,7 +19,7 @@ from mechicl.studies.repair.study import compare_repairs
 from mechicl.studies.shared.reference import Reference
 from mechicl.task.evaluations import icl_by_band
 from mechicl.task.layout import UNTRAINED
-from probes import NoGap, ProbeError
+from probes import ProbeError
 
 # The searches and the repairs run the model many times, so they get fewer episodes.
 MOST_CIRCUIT_EPISODES = 70
@@ -59,8 +58,10 @@ def study_model(model: HookedModel, episodes: int, seed: int) -> Overview:
     if any(has_icl(finding.two_choice) for finding in explanation.findings):
         for counterfactual in ("swap-labels", "swap-images"):
             say(f"Finding the circuit under {counterfactual} ...")
-            with suppress(ProbeError if model.config.clamp else NoGap):
+            try:
                 circuits.append(study_circuit(model, counterfactual, min(episodes, MOST_CIRCUIT_EPISODES), seed))
+            except ProbeError as refusal:
+                say(f"The page will lack that circuit. {refusal}")
     fewer = min(episodes, MOST_REPAIR_EPISODES)
     repairs = None
     if explanation.failing and explanation.induction_heads:

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     parser = CheckpointParser("attribute", __doc__, episodes=256, figure=True)
     parser.add_argument("--by", choices=_SPLITS, default="head", help="what to split among (default: head)")
     parser.add_argument("--data", help=f"the checkpoint's data, for --by pixel, which shows {_PIXEL_EPISODES} episodes")
-    parser.add_number("--ig-steps", 64, 2, 10_000, "steps of integration, for --by token and pixel")
+    parser.add_number("--ig-steps", 64, 2, 10_000, "steps of integration to begin with, for --by token and pixel")
     parser.add_label_ranks()
     args = parser.parse_args(argv)
     if args.by == "pixel":

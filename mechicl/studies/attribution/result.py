@@ -33,6 +33,8 @@ class Attribution(Study):
             total = result.baselines["total"]
             whole = "logit difference" if "component" in result.axes else "change from the blank input to the real one"
             said.append(f"The parts sum to {parts:.4f}, and the model's {whole} is {total:.4f}.")
+        if "steps" in result.baselines:
+            said.append(f"The integration took {result.baselines['steps']:,.0f} steps.")
         errors = {name: value for name, value in result.baselines.items() if "error" in name}
         return said + [f"The {name} of an episode is {value:.2g}." for name, value in errors.items()]
 

@@ -1,7 +1,6 @@
 """Every probe that reads activations, on one episode."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
 
 import probes
 from mechicl.model.clamps import LIFT, Clamping
@@ -27,8 +26,8 @@ def probe_episode(model: HookedModel, episode: OwnEpisode) -> dict[str, probes.R
     heads = [f"L{row.layer}H{row.head}" for row in induction.itertuples()]
     sizes = [size for size in _ABLATED if size < len(heads)] + [len(heads)]
     graph = probes.Graph.of(model, model.cfg.n_ctx, position_groups(length=model.cfg.n_ctx))
+    results["patch-components"] = patch_components(model, pairs)
     others: dict[str, Callable[[], probes.Result]] = {
-        "patch-components": lambda: patch_components(model, pairs),
         "patch-stream": lambda: probes.patch_activations(model, *pairs.arguments, "resid_pre"),
         "patch-paths": lambda: probes.patch_paths(model, *pairs.arguments),
         "ablation": lambda: probes.ablation_curve(model, tokens, answers, heads, sizes=sizes, mode="zero"),
@@ -38,10 +37,13 @@ def probe_episode(model: HookedModel, episode: OwnEpisode) -> dict[str, probes.R
         "tokens": lambda: probes.attribute_tokens(model, tokens, answers, steps=64),
         "pixels": lambda: attribute_pixels(model, episode.images, episode.labels, answers),
     }
+    hint = f" A clamp is no part of the weights: {LIFT}." if model.config.clamp else ""
     for name, run in others.items():
-        if not (name in _FROM_STREAM and Clamping(model.config.clamps).copy):
-            with suppress(probes.ProbeError) if model.config.clamp else nullcontext():
-                results[name] = run()
-    if blind := [name for name in others if name not in results]:
-        say(f"These probes cannot follow the clamps, so are left out: {', '.join(blind)}. For them, {LIFT}.")
+        if name in _FROM_STREAM and Clamping(model.config.clamps).copy:
+            say(f"The probe {name} is left out, since the copy clamp takes the labels past the stream.{hint}")
+            continue
+        try:
+            results[name] = run()
+        except probes.ProbeError as refusal:
+            say(f"The probe {name} is left out. {refusal}{hint}")
     return results
