@@ -1,5 +1,6 @@
 from .errors import MechiclError as MechiclError
 from .model.hooked import HookedModel as HookedModel
+from .model.sampling import sample_donors as sample_donors
 from .model.sampling import sample_episodes as sample_episodes
 from .model.sampling import sample_pairs as sample_pairs
 from .runs.loading import load as load
@@ -37,6 +38,7 @@ from .studies.table import Table as Table
 from .studies.top_activations.result import TopActivations as TopActivations
 from .studies.top_activations.study import top_activations as top_activations
 from .task.counterfactuals import Pairs as Pairs
+from .task.donors import donor_keys as donor_keys
 from .task.episodes import Episodes as Episodes
 from .training.api import train_model as train_model
 

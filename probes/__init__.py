@@ -31,6 +31,8 @@ Shared arguments:
 from probes.ablation import ablate, ablation_curve
 from probes.activation_patching import patch_activations
 from probes.attention import attention_scores
+from probes.attention_attribution import attribute_attention
+from probes.causal_scrubbing import scrub
 from probes.circuits.circuit import Circuit
 from probes.circuits.edge_attribution_patching import attribute_edges
 from probes.circuits.edge_patching import patch_edges
@@ -78,6 +80,7 @@ __all__ = [
     "ablate",
     "ablation_curve",
     "attention_scores",
+    "attribute_attention",
     "attribute_edges",
     "attribute_inputs",
     "attribute_logits",
@@ -105,6 +108,7 @@ __all__ = [
     "record",
     "repair_copying",
     "save_figure",
+    "scrub",
     "shapley_values",
     "steer",
     "student_interval",

@@ -1,6 +1,5 @@
 """Ablation of any set of heads, MLPs and neurons."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Integer
 from torch import Generator, Tensor
 
+from probes.backends.hooks.shifting import require_writable
 from probes.core.averaging import Measured, average
 from probes.core.checks import (
     MOST_CONTROLS,
@@ -21,13 +21,13 @@ from probes.core.checks import (
     holds,
 )
 from probes.core.metrics import Function, Metric
-from probes.core.model_facts import neurons_per_layer
 from probes.core.modes import probe
 from probes.core.moments import at_least_float32
 from probes.core.prompts import Batch, Mask, Positions, Prompts
+from probes.core.replacing import Point, Units, as_units, by_point, count_units, run_replacing
 from probes.core.result import Axes, Result
 from probes.core.running import run, watch
-from probes.core.sites import SITES, Component, parse_components
+from probes.core.sites import SITES, Component, parse_activations
 
 MODES = ("zero", "mean", "resample")
 
@@ -52,7 +52,8 @@ def ablate(
     """Ablation: the metric with the outputs of some heads, MLPs or neurons all replaced at once.
 
     Args:
-        components: Names such as ``L3H5`` for a head, ``L3MLP`` for an MLP and ``L3N17`` for a neuron.
+        components: Names such as ``L3H5`` for a head, ``L3H5.k`` for its query, key or value, ``L3MLP`` for an MLP
+            and ``L3N17`` for a neuron.
         mode: ``zero`` writes zeros, ``mean`` each position's mean over the references, and ``resample`` the activation
             of the same row of the references.
         reference_tokens: The prompts that replacements come from. By default ``mean`` uses ``tokens``, and ``resample``
@@ -73,7 +74,7 @@ def ablate(
     prompts = Prompts(model, tokens, attention_mask)
     reference = _reference(prompts, mode, reference_tokens, reference_mask)
     ablation = _Ablation(prompts, reference, answers, mode, positions, metric, at, batch_size, keep_episodes)
-    return ablation.run([[parse_components(model, components)]], {"group": ["named"]}).select(group="named")
+    return ablation.run([[parse_activations(model, components)]], {"group": ["named"]}).select(group="named")
 
 
 @probe
@@ -125,7 +126,7 @@ def ablation_curve(
     reference = _reference(prompts, mode, reference_tokens, reference_mask)
     ablation = _Ablation(prompts, reference, answers, mode, positions, metric, at, batch_size, keep_episodes)
     check_count("random_groups", random_groups, most=MOST_CONTROLS)
-    order = parse_components(model, ranked)
+    order = parse_activations(model, ranked)
     if len(set(order)) < len(order):
         raise ProbeError("A component is ranked twice: name each once.")
     counts = sorted(checked_indices("size", sizes, len(order) + 1))
@@ -138,15 +139,16 @@ def ablation_curve(
 def _random_like(model: Model, components: list[Component], generator: Generator) -> list[Component]:
     pools = {}
     for site in sorted({component.site for component in components}):
-        units = [None] if site == "mlp_out" else range(model.cfg.n_heads if site == "z" else neurons_per_layer(model))
-        pool = [Component(site, layer, unit) for layer in range(model.cfg.n_layers) for unit in units]
+        units = range(count_units(model, site)) if SITES[site].unit else [None]
+        layers = range(1 if site == "resid_pre" else model.cfg.n_layers)
+        pool = [Component(site, layer, unit) for layer in layers for unit in units]
         order = torch.randperm(len(pool), generator=generator, device=generator.device)
         pools[site] = [pool[index] for index in order.tolist()]
     return [pools[component.site].pop() for component in components]
 
 
-def _replace(mask: Tensor, stand_in: Tensor | float, activation: Tensor) -> Tensor:
-    return torch.where(mask, stand_in, activation).to(activation.dtype)
+def _replace(mask: Tensor, stand_in: Tensor | float, activation: Units) -> Units:
+    return torch.where(mask, stand_in, activation)
 
 
 def _reference(prompts: Prompts, mode: str, tokens: Tensor | None, mask: Mask) -> Prompts:
@@ -200,13 +202,15 @@ class _Ablation:
     def run(self, cells: list[list[list[Component]]], axes: Axes) -> Result:
         """Each cell is the mean over its groups."""
         masks = [[self._masks(group) for group in groups] for groups in cells]
-        names = {name for groups in masks for group in groups for name in group}
-        means = self._means(names) if self.mode == "mean" else {}
+        points = sorted({point for groups in masks for group in groups for point in group})
+        specimen = self.prompts.batches(self.batch_size)[0].tokens
+        require_writable(self.model, [point.hook for point in points if SITES[point.site].unit == "head"], specimen)
+        means = self._means(points) if self.mode == "mean" else {}
 
         def ablated(batch: Batch) -> Measured:
-            stand_ins = {name: mean[-len(batch.columns) :] for name, mean in means.items()}
+            stand_ins = {point: mean[-len(batch.columns) :] for point, mean in means.items()}
             if self.mode == "resample":
-                _, stand_ins = watch(self.model, batch.of(self.reference.twins), names)
+                stand_ins = self._read(batch, points)
             metric = self.metric.of(batch)
             logits = run(self.model, batch.tokens, at=metric.at)
             metric = metric.against(logits)
@@ -219,31 +223,32 @@ class _Ablation:
         return self.metric.bounded(self.average(ablated, self.metric.quantity, axes))
 
     def _logits(
-        self, batch: Batch, masks: dict[str, Tensor], stand_ins: dict[str, Tensor]
+        self, batch: Batch, masks: dict[Point, Tensor], stand_ins: dict[Point, Tensor]
     ) -> Float[Tensor, "row output"]:
-        where = batch.of(self.positions)
-        edits = [
-            (name, partial(_replace, where.view(*where.shape, *[1] * units.ndim) & units, stand_ins.get(name, 0.0)))
-            for name, units in masks.items()
-        ]
-        return run(self.model, batch.tokens, edits, at=self.metric.of(batch).at)
+        where = batch.of(self.positions)[..., None, None]
+        replacements = {
+            point: partial(_replace, where & units, stand_ins.get(point, 0.0)) for point, units in masks.items()
+        }
+        return run_replacing(self.model, batch.tokens, replacements, self.metric.of(batch).at)
 
-    def _masks(self, group: list[Component]) -> dict[str, Bool[Tensor, "unit ..."]]:
-        cfg, units = self.model.cfg, defaultdict(list)
-        for site, layer, unit in group:
-            units[site, layer].append(unit or 0)
+    def _masks(self, group: list[Component]) -> dict[Point, Bool[Tensor, "unit 1"]]:
         masks = {}
-        for (site, layer), chosen in units.items():
-            shape = (cfg.n_heads, 1) if site == "z" else (neurons_per_layer(self.model),) if site == "neuron" else (1,)
-            mask = torch.zeros(shape, dtype=torch.bool).index_fill(0, torch.tensor(chosen), True)
-            masks[SITES[site].hook_name(layer)] = mask.to(self.positions.device)
+        for point, units in by_point(group).items():
+            masks[point] = self.positions.new_zeros(count_units(self.model, point.site), 1)
+            masks[point][units] = True
         return masks
 
-    def _means(self, names: set[str]) -> dict[str, Float[Tensor, "position ..."]]:
-        sums: dict[str, Tensor] = {}
+    def _read(self, batch: Batch, points: list[Point]) -> dict[Point, Units]:
+        """The references' activations."""
+        tokens = batch.of(self.reference.twins)
+        _, cache = watch(self.model, tokens, [point.hook for point in points])
+        return {point: as_units(self.model, point.site, cache[point.hook], tokens.shape) for point in points}
+
+    def _means(self, points: list[Point]) -> dict[Point, Float[Tensor, "position unit width"]]:
+        sums: dict[Point, Tensor] = {}
         for batch in self.reference.batches(self.batch_size):
             at_the_end = replace(batch, columns=list(range(batch.width - len(batch.columns), batch.width)))
-            for name, activation in watch(self.model, batch.of(self.reference.twins), names)[1].items():
-                sums[name] = sums.get(name, 0) + at_the_end.widen(at_least_float32(activation).sum(dim=0), 0)
+            for point, activation in self._read(batch, points).items():
+                sums[point] = sums.get(point, 0) + at_the_end.widen(at_least_float32(activation).sum(dim=0), 0)
         counts = self.reference.real.int().sort(dim=1).values.sum(dim=0).clamp(min=1)
-        return {name: total / counts.view(-1, *[1] * (total.ndim - 1)) for name, total in sums.items()}
+        return {point: total / counts[:, None, None] for point, total in sums.items()}

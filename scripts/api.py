@@ -15,14 +15,15 @@ ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "docs" / "reference"
 TOPICS = {
     "Models": "mechicl load HookedModel save train_model MechiclError",
-    "Episodes": "mechicl sample_episodes Episodes sample_pairs Pairs make_episode read_episode OwnEpisode",
+    "Episodes": "mechicl sample_episodes Episodes sample_pairs Pairs sample_donors donor_keys "
+    "make_episode read_episode OwnEpisode",
     "Accuracy and the circuit": "mechicl measure_accuracy Accuracy Estimate head_scores head_roles attribute_pixels "
     "study_circuit CircuitStudy top_activations TopActivations plot",
     "The selection failure": "mechicl explain_failure Explanation verdict forecast_selection check_forecast "
     "ForecastCheck repair_model measure_repairs Repairs trace_training History",
     "Memory against context": "mechicl score_conflicts ConflictOutcomes study_conflict ConflictStudy",
-    "Attention and weights": "probes attention_scores copying_scores composition_scores",
-    "Patching and ablation": "probes patch_activations patch_paths ablate ablation_curve steer patch_subspace",
+    "Attention and weights": "probes attention_scores attribute_attention copying_scores composition_scores",
+    "Patching and ablation": "probes patch_activations patch_paths ablate ablation_curve scrub steer patch_subspace",
     "Attribution and read-outs": "probes attribute_logits logit_lens attribute_tokens attribute_inputs linear_readouts",
     "Edges and circuits": "probes Graph Edge attribute_edges patch_edges find_circuit Circuit rank_edges "
     "EdgeRanking check_circuit CircuitTests",

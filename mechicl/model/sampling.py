@@ -4,6 +4,7 @@ from mechicl.errors import MechiclError
 from mechicl.model.episode_model import EpisodeModel
 from mechicl.seeds import stream
 from mechicl.task.counterfactuals import Pairs, counterfactual_of
+from mechicl.task.donors import partners_of
 from mechicl.task.episodes import Episodes
 from mechicl.task.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 from mechicl.task.layout import UNTRAINED, LabelRanks, Layout, Ranks
@@ -137,6 +138,46 @@ def sample_pairs(
         sampler.check_count(n)
         clean = sampler.under_own_labels(sampler.two_of(classes, n, rng, "classes"), rng)
     return Pairs(model.claim(clean), model.claim(counterfactual_of(sampler, clean, counterfactual, to_ranks, rng)))
+
+
+def sample_donors(
+    model: EpisodeModel,
+    kind: str,
+    n: int,
+    *,
+    seed: int = 0,
+    label_ranks: LabelRanks | None = None,
+    class_ranks: Ranks | None = None,
+) -> Episodes:
+    """Episodes for `probes.scrub`, among which every key of `donor_keys` has a donor.
+
+    The first half are those of `sample_episodes`. The second half show the same classes, with new images in a new
+    order. In the two ICL kinds they also take another episode's labels, so that a class's donor does not bring its
+    label too.
+
+    Args:
+        model: A model from `load` or `train_model`.
+        kind: As for `sample_episodes`.
+        n: The number of episodes, which is even.
+        seed: The same seed gives the same episodes on every CPU.
+        label_ranks: As for `sample_episodes`.
+        class_ranks: As for `sample_episodes`.
+
+    Returns:
+        The `Episodes`, on the model's device.
+
+    Examples:
+        >>> donors = mechicl.sample_donors(model, "icl", 8, label_ranks=(800, 1200))
+        >>> donors.classes[:4, -1].equal(donors.classes[4:, -1])
+        True
+    """
+    sampler = _sampler_of(model)
+    sampler.check_count(n)
+    if n % 2:
+        raise MechiclError(f"Each episode comes with a partner, so {n} of them cannot be drawn: give an even number.")
+    first = sample_episodes(model, kind, n // 2, seed=seed, label_ranks=label_ranks, class_ranks=class_ranks)
+    rng = stream(seed, "donors", device=model.cfg.device)
+    return model.claim(Episodes.join([first, partners_of(sampler, first, kind in ("icl", "icl_trained"), rng)]))
 
 
 def _training_classes(layout: Layout, name: str, label_ranks: LabelRanks | None, class_ranks: Ranks | None) -> range:

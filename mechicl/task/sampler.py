@@ -152,14 +152,14 @@ class Sampler(nn.Module):
         if p_relabel:
             relabel = bursty & self._coin(p_relabel, n, rng) & (pattern < 2)
             labels = torch.where(relabel, self._random_labels(classes, rng), labels)
-        return self._shuffled(images, classes, labels, rng)
+        return self.shuffled(images, classes, labels, rng)
 
     def icl(self, n: int, rng: Generator, classes: range, labels: range, ways: int, pairs: int) -> Episodes:
         """Different classes under different labels."""
         drawn = self.some_of(classes, n, ways, rng, "classes"), self.some_of(labels, n, ways, rng, "labels")
         slots = self._shared_out(n, ways, pairs, rng)
         shown, named = (part.gather(1, slots) for part in drawn)
-        return self._shuffled(self.images(shown, rng), shown, named, rng)
+        return self.shuffled(self.images(shown, rng), shown, named, rng)
 
     def _shared_out(self, n: int, ways: int, pairs: int, rng: Generator) -> Int[Tensor, "n slot"]:
         """Which class each slot shows, with the query's as 0. Slots left over go to any, so counts give no hint."""
@@ -174,7 +174,7 @@ class Sampler(nn.Module):
         query = self._integers(classes, (n, 1), rng)
         others = classes if len(classes) > 1 else range(self.layout.trained)
         shown = torch.cat([self.other_than(query, others, self.pairs, rng), query], dim=1)
-        return self._shuffled(self.images(shown, rng), shown, self._labels(shown, rng), rng)
+        return self.shuffled(self.images(shown, rng), shown, self._labels(shown, rng), rng)
 
     def iwl_twins(self, n: int, rng: Generator, classes: range) -> tuple[Episodes, Episodes]:
         """One context under two queries of different classes, neither of which it shows."""
@@ -208,13 +208,13 @@ class Sampler(nn.Module):
             for _ in range(2):
                 pair = torch.cat([pair, self.other_than(pair, trained, 1, rng)], dim=1)
             shown = torch.where(self.own == self.pairs, shown, pair.gather(1, 2 + slots))
-        return self._shuffled(self.images(shown, rng), shown, named, rng)
+        return self.shuffled(self.images(shown, rng), shown, named, rng)
 
     def under_own_labels(self, pair: Int[Tensor, "n 2"], rng: Generator) -> Episodes:
         """ICL episodes of two training classes, which memory answers too. The query is of the first."""
         slots = self._shared_out(len(pair), 2, self.pairs, rng)
         shown = pair.gather(1, slots)
-        return self._shuffled(self.images(shown, rng), shown, self._labels(pair, rng).gather(1, slots), rng)
+        return self.shuffled(self.images(shown, rng), shown, self._labels(pair, rng).gather(1, slots), rng)
 
     def two_of(self, ids: range, n: int, rng: Generator, noun: str) -> Int[Tensor, "n 2"]:
         return self.some_of(ids, n, 2, rng, noun)
@@ -268,7 +268,7 @@ class Sampler(nn.Module):
     def _zipf(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
         return torch.searchsorted(self.thresholds, large_integers(_RESOLUTION, shape, rng, self.device), right=True)
 
-    def _shuffled(self, images: Tensor, classes: Tensor, labels: Tensor, rng: Generator) -> Episodes:
+    def shuffled(self, images: Tensor, classes: Tensor, labels: Tensor, rng: Generator) -> Episodes:
         keys = torch.rand(images.shape, generator=rng, device=self.device)
         keys[:, -1] = 2
         order = keys.argsort(dim=1)

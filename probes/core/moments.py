@@ -62,12 +62,14 @@ class Mean:
         margin = self._margin(self._xx)
         return Result(quantity, axes, self._x, self._x - margin, self._x + margin, self.n, baselines, self._each())
 
-    def ratio(self, quantity: str, axes: Axes, **baselines: Tensor) -> Result:
+    def ratio(
+        self, quantity: str, axes: Axes, runs: str = "clean and counterfactual", /, **baselines: Tensor
+    ) -> Result:
         """The ratio of the two means. Its interval, by the delta method, allows for the error in both."""
         noise = self._margin(self._gg).nan_to_num(0)
         if not holds(self._gap.abs() > noise.clamp(min=_SMALLEST_GAP)):
             raise NoGap(
-                f"The clean and counterfactual runs differ by {self._gap:.2g} ± {noise:.2g}, too near zero to "
+                f"The {runs} runs differ by {self._gap:.2g} ± {noise:.2g}, too near zero to "
                 "normalise by: use more episodes, a counterfactual that changes the model's answer, or raw values."
             )
         ratio = self._x / self._gap

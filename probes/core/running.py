@@ -12,6 +12,7 @@ from probes.core.checks import Model, ProbeError, holds
 from probes.core.structure import (
     has_global_hooks,
     has_hooks,
+    is_altered,
     is_bridge,
     is_foreign,
     is_hook_point,
@@ -155,14 +156,29 @@ class _Reached(Exception):
     pass
 
 
+def watch_until(
+    model: Model, tokens: Int[Tensor, "n position"], names: Iterable[str], last: str, edits: Edits = ()
+) -> dict[str, Tensor]:
+    """Activations up to the ``last`` one, which is among them. The run goes no further."""
+    cache: dict[str, Tensor] = {}
+
+    def keep(name: str, activation: Tensor) -> None:
+        cache[name] = activation
+        if name == last:
+            raise _Reached
+
+    names = [*dict.fromkeys(name for name in names if name != last), last]
+    if is_bridge(model) and is_altered(model):
+        # Only a whole run shows that the bridge skips nothing.
+        return watch(model, tokens, names, edits)[1]
+    with suppress(_Reached):
+        run(model, tokens, edits, late_edits=[(name, partial(keep, name)) for name in names])
+    if silent := set(names) - cache.keys():
+        raise ProbeError(f"This model never calls {min(silent)}: choose another site.")
+    return cache
+
+
 def first_stream(model: Model, tokens: Int[Tensor, "n position"]) -> Float[Tensor, "n position d_model"]:
     """What enters the first block, without running the blocks."""
-    found = []
-
-    def stop(stream: Tensor, hook: object) -> None:
-        found.append(stream)
-        raise _Reached
-
-    with suppress(_Reached):
-        model.run_with_hooks(tokens, fwd_hooks=[("blocks.0.hook_resid_pre", stop)])
-    return found[0]
+    name = "blocks.0.hook_resid_pre"
+    return watch_until(model, tokens, [], name)[name]

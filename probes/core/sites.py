@@ -87,6 +87,19 @@ def parse_components(model: Model, names: str | Iterable[str]) -> list[Component
     return [_parse(model, name) for name in ([names] if isinstance(names, str) else names)]
 
 
+def parse_activations(model: Model, names: str | Iterable[str]) -> list[Component]:
+    """As `parse_components`, and also a head's query, key or value (``L3H5.k``), and the ``embedding``."""
+    found = []
+    for name in [names] if isinstance(names, str) else names:
+        if name == "embedding":
+            found.append(Component("resid_pre", 0, None))
+        elif match := re.fullmatch(r"(L\d+H\d+)\.([qkv])", str(name)):
+            found.append(_parse(model, match[1])._replace(site=match[2]))
+        else:
+            found.append(_parse(model, name))
+    return found
+
+
 def _parse(model: Model, name: str) -> Component:
     match = re.fullmatch(r"L(\d+)(?:H(\d+)|N(\d+)|MLP)", name) if isinstance(name, str) else None
     if match is None:

@@ -1,5 +1,7 @@
 """Adding changes to one activation, with one run of the model for each."""
 
+import re
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -16,8 +18,7 @@ from probes.core.structure import is_bridge
 
 
 def shift(model: Model, sides: Sides, hook: str, shifts: Shifts) -> Sweep:
-    if is_bridge(model):
-        _require_writable(model, hook, sides.base)
+    require_writable(model, [hook], sides.base)
     base_logits, old = source_logits, new = watch(model, sides.base, [hook], at=sides.at)
     if sides.source is not sides.base:
         source_logits, new = watch(model, sides.source, [hook], at=sides.at)
@@ -26,6 +27,13 @@ def shift(model: Model, sides: Sides, hook: str, shifts: Shifts) -> Sweep:
     for change in counted(shifts.make((new[hook] - old[hook]).flatten(2)), "This batch", shifts.size):
         values.append(metric(run(model, sides.base, [(hook, partial(_add, change))], at=sides.at)))
     return torch.stack(values), metric(base_logits), other(source_logits)
+
+
+def require_writable(model: Model, hooks: Iterable[str], tokens: Int[Tensor, "n position"]) -> None:
+    """A bridge may have a hook that only watches. Of hooks that differ only in their layer, one is tried."""
+    if is_bridge(model):
+        for hook in {re.sub(r"\d+", "", hook): hook for hook in hooks}.values():
+            _require_writable(model, hook, tokens)
 
 
 def _require_writable(model: Model, hook: str, tokens: Int[Tensor, "n position"]) -> None:

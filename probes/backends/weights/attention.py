@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from probes.backends.weights.rotary import Rotary
+from probes.core.rotary import Rotary
 from probes.core.weights import AttentionWeights
 
 Stream = Float[Tensor, "position episode d_model"]

@@ -1,7 +1,7 @@
 """One pre-norm block, from its weights. Every fast probe runs its layers through this."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from probes.backends.weights.attention import Attention, Heads, Stream
-from probes.backends.weights.rotary import Rotary
 from probes.core.checks import Model, Unsupported
 from probes.core.model_facts import has_mlps, key_value_heads, mlp_stream
+from probes.core.rotary import Rotary
 from probes.core.weights import AttentionWeights, MlpWeights, Norm
 
 Sites = dict[str, Tensor]
@@ -75,6 +75,26 @@ class Block:
         mlp_in = self.mlp_input(stream, mid).view_as(mid)
         neurons = self.neurons(mlp_in)
         return sites | {"mlp_in": mlp_in, "neuron": neurons, "resid_post": self._add_neurons(neurons, mid)}
+
+    def run_trading(
+        self, stream: Stream, traded: Callable[[str, Tensor], Generator[None, None, Tensor]]
+    ) -> Generator[None, None, Stream]:
+        """`run` as a coroutine, which goes on with what ``traded`` makes of each site's activation."""
+        stream = yield from traded("resid_pre", stream)
+        normed = self.norm(stream)
+        q = yield from traded("q", self.attention.project(0, normed))
+        k = yield from traded("k", self.attention.project(1, normed))
+        v = yield from traded("v", self.attention.project(2, normed))
+        z = self.attention.attend(q, k, v)
+        # Every batch waits here at once, so each holds no more than it needs.
+        del normed, q, k, v
+        mid = self.add_heads((yield from traded("z", z)), stream)
+        if self.mlp is None:
+            return mid
+        neurons = yield from traded("neuron", self.neurons(self.mlp_input(stream, mid)))
+        output = F.linear(neurons, self.mlp.W_out.T, self.mlp.b_out)
+        del stream, z, neurons
+        return mid + (yield from traded("mlp_out", output))
 
     def add_heads(self, z: Heads, onto: Stream) -> Stream:
         return _add_product(onto + self.attention.weights.b_O, z.flatten(2), self.W_O.flatten(0, 1))

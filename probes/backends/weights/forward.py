@@ -13,12 +13,12 @@ from torch import Tensor
 from probes.backends.weights.attention import Stream
 from probes.backends.weights.block import Block, Sites
 from probes.backends.weights.known import require_known
-from probes.backends.weights.rotary import Rotary
 from probes.core.checks import Model, Unsupported, agree, check_precision
 from probes.core.layers import weight_and_bias
 from probes.core.metrics import Metric
 from probes.core.model_facts import norm_of
 from probes.core.modes import full_precision
+from probes.core.rotary import Rotary
 from probes.core.running import first_stream, run
 from probes.core.weights import Norm
 
@@ -44,7 +44,7 @@ class WeightsModel:
         self.final = norm_of(model, model, "ln_final")[:2]
         self.W_U, self.b_U = weight_and_bias(model, "U")
         mask = self.W_U.new_full((length, length), -math.inf).tril(-1)
-        rotary = Rotary.of(model, length, model.cfg.d_head)
+        rotary = Rotary.up_to(model, length, model.cfg.d_head)
         self.blocks = [Block(model, layer, mask, rotary) for layer in range(len(model.blocks))]
         if {block.W_O.shape for block in self.blocks} != {(model.cfg.n_heads, model.cfg.d_head, len(self.W_U))}:
             raise Unsupported(_NOT_PLAIN)

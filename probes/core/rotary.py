@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes.core.checks import Model, Unsupported, holds
@@ -17,24 +17,37 @@ class Rotary(NamedTuple):
     adjacent: bool
 
     @classmethod
-    def of(cls, model: Model, length: int, d_head: int) -> "Rotary | None":
-        """From the model's own table if it has one, since many rescale their frequencies."""
-        cfg, like = model.cfg, next(model.parameters())
+    def at_length(cls, model: Model, length: int, d_head: int) -> "Rotary | None":
+        """For prompts of just this length. From the model's own table if it has one, since many rescale it."""
+        cfg = model.cfg
         if getattr(cfg, "positional_embedding_type", None) != "rotary":
             return None
-        positions, adjacent = torch.arange(length, device=like.device), getattr(cfg, "rotary_adjacent_pairs", False)
+        like = next(model.parameters())
+        positions = torch.arange(length, device=like.device)
+        adjacent = bool(getattr(cfg, "rotary_adjacent_pairs", False))
         if (table := getattr(model, "rotary_emb", None)) is None:
-            width, base = getattr(cfg, "rotary_dim", None) or d_head, getattr(cfg, "rotary_base", 10_000)
-            angles = positions.to(like)[:, None] * base ** (-torch.arange(0, width, 2).to(like) / width)
-            return cls(angles.cos(), angles.sin(), bool(adjacent))
+            width = getattr(cfg, "rotary_dim", None) or d_head
+            frequencies = getattr(cfg, "rotary_base", 10_000) ** (-torch.arange(0, width, 2).to(like) / width)
+            angles = positions.to(like)[:, None] * frequencies
+            return cls(angles.cos(), angles.sin(), adjacent)
         try:
             cos, sin = (part.reshape(length, -1).chunk(2, dim=1)[0] for part in table(like, positions[None]))
-            short = table(like, positions[None, :2])[1].reshape(min(2, length), -1).chunk(2, dim=1)[0]
         except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
-            raise Unsupported("The fast method needs one table of rotary angles: leave method out.") from error
-        if not holds((short - sin[:2]).abs() < 1e-6):
+            raise Unsupported("This model has no one table of rotary angles: use patch_activations.") from error
+        return cls(cos, sin, adjacent)
+
+    @classmethod
+    def up_to(cls, model: Model, length: int, d_head: int) -> "Rotary | None":
+        """For prompts of this length and all shorter ones."""
+        long = cls.at_length(model, length, d_head)
+        short = cls.at_length(model, min(2, length), d_head)
+        if long and short and not holds((short.sin - long.sin[:2]).abs() < 1e-6):
             raise Unsupported("This model's rotary angles depend on the prompt's length: leave method out.")
-        return cls(cos, sin, bool(adjacent))
+        return long
+
+    def select(self, positions: Int[Tensor, " row"]) -> "Rotary":
+        """The table for a tensor whose rows stand at these positions."""
+        return self._replace(cos=self.cos[positions], sin=self.sin[positions])
 
     def __call__(self, x: Float[Tensor, "late *batch d_head"], first: int) -> Float[Tensor, "late *batch d_head"]:
         """``x`` begins at position ``first``."""
