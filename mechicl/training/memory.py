@@ -19,7 +19,8 @@ _RUNNING_ENCODER = 56
 
 def needed_bytes(config: Config) -> Uses:
     """The largest uses of memory in a run's hungriest stage. Small ones are left out, so the sum errs low."""
-    stages = _pretraining(config), _kept(config) | _step(config), _kept(config) | _evaluation(config)
+    kept = _kept(config)
+    stages = _pretraining(config), kept | _step(config), kept | _evaluation(config)
     return max(stages, key=lambda uses: sum(uses.values()))
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pins
 import pytest
 import torch
+from in_process import jobs_in_process
 from pandas.testing import assert_frame_equal
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -93,6 +94,7 @@ def test_an_export_opens_and_a_new_one_is_the_same(call, stored):
     episodes = loader["load_episodes"]()
     assert_close(loader["load_model"]()(episodes["tokens"])[:, -1], episodes["logits"], atol=1e-4, rtol=0)
     assert call("export", "--checkpoint", "frozen", "--episodes", 8, "--device", "cpu", "--out", "new")[0] == 0
+    assert "never overwritten" in call("export", "--checkpoint", "frozen", "--out", "new")[2]
     for name in ("model.safetensors", "episodes.safetensors"):
         assert_close(load_file(stored / "new" / name), load_file(stored / "export" / name), atol=1e-4, rtol=0)
 
@@ -104,6 +106,7 @@ def test_every_release_s_rows_have_the_middle_labels_under_one_name():
             assert row["icl_middle_two_choice"] == stored["icl_two_choice"] and "icl_two_choice" not in row
 
 
+@jobs_in_process()
 def test_stored_tables_read_as_a_new_sweep_writes_them_and_take_another_seed(call, stored):
     results = stored / "637f9b7" / "results"
     before = Tables.read(results)

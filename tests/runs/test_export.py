@@ -1,3 +1,5 @@
+"""A shipped checkpoint's export, in another process and in a browser. ``tests/released`` has a small one."""
+
 import runpy
 import subprocess
 import sys
@@ -8,6 +10,8 @@ from circuitsvis.attention import attention_heads
 
 import mechicl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def exported(call, tmp_path):
@@ -15,11 +19,10 @@ def exported(call, tmp_path):
     return tmp_path / "omniglot-zipf-2l-export"
 
 
-def test_an_export_loads_without_mechicl_and_is_never_overwritten(exported, call):
+def test_an_export_loads_without_mechicl(exported):
     code = "import runpy, sys; sys.modules.update(mechicl=None, probes=None)\n"
     code += "runpy.run_path(sys.argv[1], run_name='__main__')"
     assert b"The logits are mechicl's" in subprocess.check_output([sys.executable, "-c", code, exported / "load.py"])
-    assert "never overwritten" in call("export", "--checkpoint", "omniglot-zipf-2l")[2]
 
 
 @torch.no_grad()

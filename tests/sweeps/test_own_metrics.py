@@ -2,11 +2,13 @@
 
 import pandas as pd
 import pytest
+from in_process import jobs_in_process
 
 import mechicl
 from mechicl.sweeps.tables import across_seeds
 
 SWEEP = ["--grid", "alpha=1", "--preset", "smoke", "--seeds", "2", "--device", "cpu", "--out", "sweep"]
+SWEEP += ["--classes", "8", "--image-size", "16", "--encoder-steps", "0", "--steps", "2", "--eval-episodes", "4"]
 MINE = """
 def sizes(model):
     return {"in": model.W_E.norm(), "out": model.W_U.norm()}
@@ -25,6 +27,7 @@ def mine(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
+@jobs_in_process()
 def test_a_metric_that_fails_loses_no_run_and_one_that_works_gets_columns(call, tmp_path, mine):
     with pytest.raises(ZeroDivisionError) as raised:
         call("sweep", *SWEEP, "--metric", "my_metrics:broken")

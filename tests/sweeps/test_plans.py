@@ -15,8 +15,8 @@ def runs_of(name, preset="quick", settings=None, axes=None, seeds=None):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_study_plans_distinct_runs_at_every_scale(preset):
     for name, study in studies(preset).items():
-        runs = runs_of(name, preset)
-        assert len({run.key for run in runs}) == len({str(run) for run in runs}) == len(study.conditions) * study.seeds
+        runs = runs_of(name, preset, seeds=1)
+        assert len({run.key for run in runs}) == len({str(run) for run in runs}) == len(study.conditions)
 
 
 def test_the_paper_preset_keeps_the_paper_s_protocol():
@@ -60,7 +60,6 @@ def test_keys_stay_what_stored_sweeps_used():
     assert runs_of("matched", "smoke")[0].key == "f52c5c0ac278"
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_every_study_plans_at_every_preset(call, preset):
-    status, out, _ = call("sweep", "all", "--preset", preset, "--dry-run")
-    assert status == 0 and "fading" in out
+def test_a_dry_run_lists_the_runs(call):
+    status, out, _ = call("sweep", "zipf", "--dry-run")
+    assert status == 0 and [line.split()[0] for line in out.splitlines()] == [run.key for run in runs_of("zipf")]

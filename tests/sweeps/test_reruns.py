@@ -65,13 +65,16 @@ def test_burstiness_trades_iwl_for_icl():
 
 
 @pytest.mark.parametrize(
-    "names", [("ranks", "repetition"), pytest.param(("all",), marks=pytest.mark.slow)], ids=["two", "all"]
+    ("folder", "name", "drawn"),
+    [
+        ("", "ranks", {"ranks"}),
+        pytest.param("", "all", STUDIES.keys() - FOLDERS.keys(), marks=pytest.mark.slow),
+        pytest.param("lessons", "all", {"lessons"}, marks=pytest.mark.slow),
+        ("cure", "cure", {"cure"}),
+    ],
 )
-def test_the_figures_redraw_without_training(call, tmp_path, names):
-    copy = shutil.copytree(RESULTS, tmp_path / "results", ignore=shutil.ignore_patterns("*.png"))
-    assert call("sweep", *names, "--plot-only", "--results", copy)[0] == 0
-    assert {file.stem for file in copy.glob("*.png")} == (
-        STUDIES.keys() - FOLDERS.keys() if names == ("all",) else set(names)
-    )
-    assert call("sweep", "lessons", "--plot-only", "--results", copy / "lessons")[0] == 0
-    assert (copy / "lessons" / "lessons.png").exists()
+def test_the_figures_redraw_without_training(call, tmp_path, folder, name, drawn):
+    for table in (RESULTS / folder).glob("*.csv"):
+        shutil.copy(table, tmp_path)
+    assert call("sweep", name, "--plot-only", "--results", tmp_path)[0] == 0
+    assert {file.stem for file in tmp_path.glob("*.png")} == drawn

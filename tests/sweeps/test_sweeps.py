@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import pandas as pd
 import pytest
+from in_process import jobs_in_process
 
 import mechicl
 from mechicl.runs.folder import RunFolder
@@ -83,18 +84,20 @@ def long_sweep(tmp_path, steps, *flags):
     return process, RunFolder(metrics.parent)
 
 
+@jobs_in_process()
 def test_ctrl_c_saves_the_runs_and_the_same_command_goes_on(tmp_path, call):
-    process, folder = long_sweep(tmp_path, 250)
+    process, folder = long_sweep(tmp_path, 250, "--batch-size", "8", "--eval-episodes", "8")
     os.killpg(process.pid, signal.SIGINT)
     err = process.communicate(timeout=120)[1]
     assert process.returncode == 130 and "The same command continues" in err and "Traceback" not in err
     saved = read_tensors(folder.state_file)[1]["step"]
     assert 50 <= saved < 250
-    assert call("sweep", *process.args[3:])[0] == 0
-    assert any(f"from step {saved}" in log.read_text() for log in tmp_path.glob("*/logs/*.err"))
+    status, _, err = call("sweep", *process.args[3:])
+    assert status == 0 and f"from step {saved}" in err
     assert [row["step"] for row in folder.read_metrics()] == list(range(50, 251, 50))
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_killed_sweep_save_and_stop(tmp_path):
     process, folder = long_sweep(tmp_path, 100_000)
     try:

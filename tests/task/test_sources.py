@@ -51,7 +51,7 @@ def server(zipped, tmp_path, monkeypatch):
     """Serves the zips on loopback, and yields the list of paths asked for."""
     asked = []
     for name in OMNIGLOT_ZIPS:
-        monkeypatch.setitem(OMNIGLOT_HASHES, name, read_characters(zipped / name, 8, 1, "dark", 2).fingerprint)
+        monkeypatch.setitem(OMNIGLOT_HASHES, name, read_characters(zipped / name, 8, 1, "dark").fingerprint)
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_request(self, *args):

@@ -24,13 +24,21 @@ def bare(tmp_path):
     return kept | {"PYTHONPATH": str(site), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
-def test_training_pauses_resumes_and_draws_its_figure(command, bare, tmp_path):
-    paused = command("train", "--preset", "smoke", "--out", "run", "--max-minutes", "1e-9", "--json", env=bare)
-    assert json.loads(paused.stdout)["metrics"] is None
-    assert json.loads(command("train", "--resume", "run", "--json", env=bare).stdout)["metrics"]["step"] == 40
+COMMANDS = """
+from mechicl.cli.train import main
+
+main("--preset smoke --steps 2 --encoder-steps 0 --eval-episodes 4 --out run --max-minutes 1e-9".split())
+main("--resume run".split())
+main("--preset paper".split())
+"""
+
+
+def test_training_pauses_resumes_and_draws_its_figure(bare, tmp_path):
+    bare["PYTHONPATH"] += os.pathsep + str(gpu.ROOT)
+    done = subprocess.run([sys.executable, "-c", COMMANDS], cwd=tmp_path, env=bare, capture_output=True, text=True)
+    assert "Paused run at step 1" in done.stdout and "Finished run: step 2" in done.stdout, done.stderr
     assert RunFolder(tmp_path / "run").plot_file.read_bytes().startswith(b"\x89PNG")
-    refused = command("train", "--preset", "paper", env=bare)
-    assert refused.returncode == 2 and "needs platformdirs" in refused.stderr
+    assert "MechiclError: --data omniglot needs platformdirs" in done.stderr
 
 
 @pytest.mark.slow

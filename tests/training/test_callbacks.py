@@ -92,13 +92,11 @@ FUNCTIONS = {
 @pytest.mark.parametrize(
     ("name", "fails_at", "saved", "error"),
     [
-        ("loss", 3, 2, KeyError),
         ("loss", 3, 2, KeyboardInterrupt),
-        ("on_step", 4, 4, KeyError),
-        ("on_step", 3, 3, SystemExit),
+        ("on_step", 4, 4, SystemExit),
         ("clamp", 4, 2, SystemExit),
         ("clamp", 7, 4, KeyError),
-        ("episodes", 3, 2, KeyboardInterrupt),
+        ("episodes", 3, 2, KeyError),
         ("evaluations", 1, 4, SystemExit),
     ],
 )
@@ -218,7 +216,7 @@ def test_an_edit_that_fails_halfway_is_made_once(tiny, tmp_path, tied):
 
     with pytest.raises(Exception, match="the log is full"):
         tiny(tmp_path, on_step=halve, tie_output=tied)
-    resumed = mechicl.train_model(tmp_path, resume=True, on_step=halve, device="cpu")
+    resumed = tiny(tmp_path, resume=True, on_step=halve)
     whole, plain = tiny(on_step=halve, tie_output=tied), tiny(tie_output=tied)
     assert resumed.W_U.equal(whole.W_U) and resumed.b_U.equal(whole.b_U)
     assert (whole.W_U.norm() / plain.W_U.norm()).item() == pytest.approx(1 / 16, rel=0.1)

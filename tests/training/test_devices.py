@@ -1,6 +1,6 @@
 """The accelerator's path. The meta device has no data, so any wait on a value raises, as does a stray CPU tensor."""
 
-import os
+import inspect
 import sys
 from contextlib import contextmanager, nullcontext
 from unittest import mock
@@ -18,8 +18,8 @@ from mechicl.config import PRESETS
 from mechicl.model.encoder import Encoder
 from mechicl.model.fast_encoder import encode
 from mechicl.model.recurrent import Recurrent
-from mechicl.runs.storage import read_tensors
 from mechicl.seeds import stream
+from mechicl.training.fast.kernels.library import compile_kernels
 from mechicl.training.inputs import RunInputs
 from mechicl.training.trainer import Trainer, learning_rate, wants_bf16
 from probes.core.running import run
@@ -75,13 +75,13 @@ def test_the_step_compiles_as_one_graph_with_the_eager_gradients(recipe, uncheck
     assert_close(*gradients, atol=2e-3, rtol=1e-2)
 
 
-def test_a_missing_compiler_changes_nothing(command, call, tmp_path):
-    bare = os.environ | {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    flags = ["--preset", "smoke", "--layers", "1", "--device", "cpu"]
-    asked = command("train", *flags, "--compile", "--out", "asked", env=bare)
-    assert asked.returncode == 0 and "training goes on without" in asked.stderr
-    call("train", *flags, "--out", "plain")
-    assert_close(*(read_tensors(tmp_path / run / "model.safetensors")[0] for run in ("asked", "plain")), atol=0, rtol=0)
+def test_a_missing_compiler_changes_nothing(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    # Past the cache, which may hold another test's kernels.
+    monkeypatch.setattr("mechicl.training.step.compile_kernels", inspect.unwrap(compile_kernels))
+    asked, plain = (trainer("frozen", "cpu", compile) for compile in (True, False))
+    assert_close(weights_after(asked, 2), weights_after(plain, 2), atol=0, rtol=0)
+    assert "training goes on without" in capsys.readouterr().err
 
 
 def weights_after(training, steps):
@@ -115,7 +115,7 @@ def test_a_failed_capture_falls_back_to_the_plain_step_and_loses_no_step(monkeyp
     assert not asked.update.captured and capsys.readouterr().err.count("Could not capture") == 1
 
 
-@pytest.mark.parametrize("schedule", ["linear-tail", "inverse-sqrt"])
+@pytest.mark.parametrize("schedule", ["linear-tail", "inverse-sqrt", "constant"])
 def test_no_schedule_goes_below_zero(schedule):
     rates = [learning_rate(SMOKE.override({"schedule": schedule}), step) for step in range(1, 3 * SMOKE.steps)]
     assert min(rates[: SMOKE.steps]) > 0 and min(rates) >= 0

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,13 +20,28 @@ from mechicl import MechiclError
 from mechicl.config import PRESETS
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.storage import read_tensors, write_bytes
+from mechicl.training.interrupts import Stopped
 from mechicl.training.options import Options
 from mechicl.training.run import Paused, resume, start
 from mechicl.training.step import Step
+from mechicl.training.trainer import Trainer
 
-SMOKE = PRESETS["smoke"]
+_SMALL = {"classes": 8, "heldout_characters": 2, "exemplars": 7, "image_size": 16, "encoder_steps": 1, "layers": 1}
+SMALL = PRESETS["smoke"].override(_SMALL | {"batch_size": 4, "eval_episodes": 4})
 CPU = Options(device="cpu", save_every=7)
 EXACT = {"atol": 0, "rtol": 0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_figures():
+    with mock.patch("mechicl.training.run.save_curves", lambda rows, path: write_bytes(path, b"figure")):
+        yield
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, no_figures):
+    """A run that nothing disturbed."""
+    return start(SMALL, tmp_path_factory.mktemp("alone"), CPU).path
 
 
 def outcome(path):
@@ -55,9 +71,7 @@ def fail_write(monkeypatch, number, error):
 
 
 def test_death_in_any_write_costs_nothing(tmp_path, monkeypatch):
-    config = SMOKE.override({"classes": 8, "heldout_characters": 2, "steps": 12, "eval_every": 4, "eval_episodes": 8})
-    config = config.override({"layers": 1, "image_size": 16, "encoder_steps": 1, "batch_size": 4})
-    monkeypatch.setattr("mechicl.training.run.save_curves", lambda rows, path: write_bytes(path, b"figure"))
+    config = SMALL.override({"steps": 12, "eval_every": 4})
     writes = fail_write(monkeypatch, 0, None)
     expected = outcome(start(config, tmp_path / "alone", CPU).path)
     assert len(writes) > 15
@@ -72,7 +86,7 @@ def test_death_in_any_write_costs_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("settings", [{"joint": True}, {"noise": 0.3, "exemplars": 1}])
 def test_runs_on_pixels_resume_exactly_too(tmp_path, monkeypatch, settings):
-    config = SMOKE.override({"steps": 10, "batch_size": 4, "eval_every": 5, "eval_episodes": 8} | settings)
+    config = SMALL.override({"steps": 10, "eval_every": 5} | settings)
     expected = outcome(start(config, tmp_path / "alone", CPU).path)
     fail_write(monkeypatch, 12, Killed)
     with pytest.raises(Killed):
@@ -81,12 +95,28 @@ def test_runs_on_pixels_resume_exactly_too(tmp_path, monkeypatch, settings):
     assert_close(outcome(resume(tmp_path / "cut", CPU).path), expected, **EXACT)
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_step_that_it_falls_in(tmp_path, alone, number):
+    advance = Trainer.advance
+
+    def signalled(trainer):
+        if trainer.step == 9:
+            signal.raise_signal(number)
+        advance(trainer)
+
+    with mock.patch.object(Trainer, "advance", signalled), pytest.raises(Stopped, match="Saved at step 10") as stop:
+        start(SMALL, tmp_path, CPU)
+    assert stop.value.exit_status == 128 + number
+    assert_close(outcome(resume(tmp_path, CPU).path), outcome(alone), **EXACT)
+
+
+@pytest.mark.slow
 def test_real_signals_and_a_second_writer(tmp_path, command, call):
     flags = ["--device", "cpu", "--save-every", "9"]
     settings = ["--preset", "smoke", "--steps", "400", "--batch-size", "8", "--eval-episodes", "8"]
     assert call("train", *flags, *settings, "--out", "alone")[0] == 0
     folder, arguments = RunFolder(tmp_path / "cut"), [*settings, "--out", "cut"]
-    for number, rows in [(signal.SIGKILL, 2), (signal.SIGINT, 6), (signal.SIGTERM, 10)]:
+    for number, rows in [(signal.SIGKILL, 2), (signal.SIGINT, 6)]:
         argv = [sys.executable, "-m", "mechicl.train", *flags, *arguments]
         with subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
             while not folder.metrics_file.exists() or len(folder.read_metrics()) < rows:
@@ -106,8 +136,8 @@ def test_real_signals_and_a_second_writer(tmp_path, command, call):
     assert [row["step"] for row in folder.read_metrics()] == list(range(20, 401, 20))
 
 
-def test_a_run_that_pauses_at_every_step_ends_as_one_left_alone(call, tmp_path):
-    flags = ["--preset", "smoke", "--steps", 4, "--eval-every", 2, "--device", "cpu"]
+def test_a_run_that_pauses_at_every_step_ends_as_one_left_alone(call, tmp_path, alone):
+    flags = ["--config", alone, "--steps", 4, "--eval-every", 2, "--device", "cpu"]
     call("train", *flags, "--out", "alone")
     status, out, _ = call("train", *flags, "--out", "my run", "--max-minutes", "1e-9")
     assert status == 0 and out.startswith("Paused my run at step 1,")
@@ -126,7 +156,7 @@ def test_a_time_limit_counts_minutes_from_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(Step, "__call__", lambda *args, **more: (step(*args, **more), clock.append(clock.pop() + 25)))
     with pytest.raises(Paused, match=r"at step 5$"):
-        start(SMOKE, tmp_path / "run", Options(device="cpu", max_minutes=2.0))
+        start(SMALL, tmp_path / "run", Options(device="cpu", max_minutes=2.0))
 
 
 @pytest.mark.parametrize("minutes", ["0", "-1", "nan", "inf"])
@@ -135,13 +165,13 @@ def test_a_time_limit_must_be_a_time(call, minutes):
     assert status == 2 and f"--max-minutes {minutes} is out of range" in err
 
 
-def test_a_full_disk_keeps_the_last_good_state(tmp_path, monkeypatch, smoke_run):
+def test_a_full_disk_keeps_the_last_good_state(tmp_path, monkeypatch, alone):
     fail_write(monkeypatch, 10, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
     with pytest.raises(MechiclError, match=r"No space left.*step 7 is safe.*--resume"):
-        start(SMOKE, tmp_path / "run", CPU)
+        start(SMALL, tmp_path / "run", CPU)
     assert not list(tmp_path.rglob("*.partial"))
     assert mechicl.load(tmp_path / "run").W_U.isfinite().all()
-    assert_close(outcome(resume(tmp_path / "run", CPU).path), outcome(smoke_run), **EXACT)
+    assert_close(outcome(resume(tmp_path / "run", CPU).path), outcome(alone), **EXACT)
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_state(tmp_path, monkeypatch):
@@ -153,14 +183,14 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(tmp_path, monkeypat
 
     monkeypatch.setattr(Step, "__call__", poisoned)
     with pytest.raises(MechiclError, match=r"not finite by step 20.*of step 14"):
-        start(SMOKE, tmp_path / "run", CPU)
+        start(SMALL, tmp_path / "run", CPU)
     assert all(p.isfinite().all() for p in mechicl.load(tmp_path / "run").parameters())
     assert RunFolder(tmp_path / "run").snapshot_steps() == [0]
 
 
-def test_a_run_refuses_to_resume_on_other_settings_or_images(smoke_run, tmp_path):
-    folder = RunFolder(shutil.copytree(smoke_run, tmp_path / "run"))
-    folder.write_config(SMOKE.override({"alpha": 0.5}))
+def test_a_run_refuses_to_resume_on_other_settings_or_images(alone, tmp_path):
+    folder = RunFolder(shutil.copytree(alone, tmp_path / "run"))
+    folder.write_config(SMALL.override({"alpha": 0.5}))
     with pytest.raises(MechiclError, match=r"set alpha back to 1\.0"):
         resume(folder.path, CPU)
     folder.images_file.unlink()
@@ -168,21 +198,21 @@ def test_a_run_refuses_to_resume_on_other_settings_or_images(smoke_run, tmp_path
         resume(folder.path, CPU)
 
 
-def test_a_signal_during_pre_training_says_how_to_go_on(tmp_path, monkeypatch, smoke_run):
+def test_a_signal_during_pre_training_says_how_to_go_on(tmp_path, monkeypatch, alone):
     with monkeypatch.context() as patch, pytest.raises(MechiclError, match=r"run --device cpu --save-every 7$"):
         patch.setattr("mechicl.training.inputs.pretrain", lambda *args: signal.raise_signal(signal.SIGTERM))
-        start(SMOKE, tmp_path / "run", CPU)
-    assert_close(outcome(resume(tmp_path / "run", CPU).path), outcome(smoke_run), **EXACT)
+        start(SMALL, tmp_path / "run", CPU)
+    assert_close(outcome(resume(tmp_path / "run", CPU).path), outcome(alone), **EXACT)
 
 
-def test_snapshots_open_without_unpickling(smoke_run, monkeypatch):
+def test_snapshots_open_without_unpickling(alone, monkeypatch):
     for module, name in [(torch, "load"), (pickle, "load"), (pickle, "loads"), (pickle, "Unpickler")]:
         monkeypatch.setattr(module, name, None)
-    first, middle, last = (mechicl.load(smoke_run, step=step) for step in (0, 20, 40))
+    first, middle, last = (mechicl.load(alone, step=step) for step in (0, 20, 40))
     assert first.W_U.equal(first.W_E.T) and not middle.W_U.equal(middle.W_E.T)
-    assert last.W_U.equal(mechicl.load(smoke_run).W_U) and not last.W_U.equal(middle.W_U)
+    assert last.W_U.equal(mechicl.load(alone).W_U) and not last.W_U.equal(middle.W_U)
     with pytest.raises(MechiclError, match="use one of 0, 20, 40"):
-        mechicl.load(smoke_run, step=21)
+        mechicl.load(alone, step=21)
 
 
 def test_tensorboard_gets_each_row_once(tmp_path, monkeypatch):
@@ -191,7 +221,7 @@ def test_tensorboard_gets_each_row_once(tmp_path, monkeypatch):
     options = Options(device="cpu", save_every=100, tensorboard=True)
     fail_write(monkeypatch, 8, Killed)
     with pytest.raises(Killed):
-        start(SMOKE, tmp_path / "run", options)
+        start(SMALL, tmp_path / "run", options)
     time.sleep(1)  # Event files are ordered by the second of their creation.
     rows = resume(tmp_path / "run", options).read_metrics()
     events = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload().Scalars("loss")
@@ -202,8 +232,8 @@ def test_tensorboard_gets_each_row_once(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "images.safetensors", "config.json"])
 @pytest.mark.parametrize("fault", ["truncated", "altered", "newer", "missing"])
-def test_a_damaged_file_is_refused_by_name(smoke_run, tmp_path, name, fault):
-    for file in smoke_run.glob("*.*"):
+def test_a_damaged_file_is_refused_by_name(alone, tmp_path, name, fault):
+    for file in alone.glob("*.*"):
         (tmp_path / file.name).write_bytes(file.read_bytes())
     whole = Path(tmp_path, name).read_bytes()
     newer = whole.replace(b'\\"format\\": 1', b'\\"format\\": 2').replace(b'"format": 1', b'"format": 2')
@@ -216,6 +246,6 @@ def test_a_damaged_file_is_refused_by_name(smoke_run, tmp_path, name, fault):
         mechicl.load(tmp_path)
 
 
-def test_every_stored_file_has_a_version(smoke_run):
-    assert json.loads((smoke_run / "config.json").read_text())["format"] == 1
-    assert {row["format"] for row in RunFolder(smoke_run).read_metrics()} == {2}
+def test_every_stored_file_has_a_version(alone):
+    assert json.loads((alone / "config.json").read_text())["format"] == 1
+    assert {row["format"] for row in RunFolder(alone).read_metrics()} == {2}

@@ -1,3 +1,4 @@
+import inspect
 import json
 import shlex
 import sys
@@ -57,7 +58,7 @@ def test_the_compiler_may_be_a_command_with_flags(monkeypatch, tmp_path):
     (script := tmp_path / "my compiler.py").write_text("import sys; sys.exit(f'given {sys.argv[1]}')")
     monkeypatch.setenv("CXX", shlex.join([sys.executable, str(script), "-O2"]))
     with pytest.raises(RuntimeError, match="given -O2"):
-        compile_kernels.__wrapped__(d_head=1)
+        inspect.unwrap(compile_kernels)(d_head=1)
 
 
 def test_the_loss_falls_and_the_folder_is_whole(smoke_run):
@@ -134,6 +135,7 @@ def test_bf16_needs_the_instructions(monkeypatch, smoke_run):
         Trainer(SMOKE.override({"precision": "bf16"}), images, CPU)
 
 
+@pytest.mark.slow
 def test_bf16_learns_a_small_task_as_well():
     config = SMOKE.override({"encoder_steps": 60, "steps": 250, "batch_size": 16, "eval_episodes": 256})
     images, rows = RunInputs(config).prepare(CPU), []

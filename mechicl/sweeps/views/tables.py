@@ -72,9 +72,8 @@ def show(chosen: Mapping[str, Study], tables: Tables, figures: Mapping[str, Path
             "which its code tests; then under the 100 rarest, which vary less. "
             "Two-choice chance is 0.5. Induction is the best head's score, from 0 at chance to 1."
         )
-        print(
-            f"Every run's figures are in {printable(str(path.parent / 'runs.csv'))}, and each condition's in conditions.csv"
-        )
+        every_run = printable(str(path.parent / "runs.csv"))
+        print(f"Every run's figures are in {every_run}, and each condition's in conditions.csv")
 
 
 def _cell(runs: pd.DataFrame, column: str) -> str:
