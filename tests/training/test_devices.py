@@ -56,6 +56,7 @@ def test_a_step_stays_on_its_device_and_never_waits(recipe, monkeypatch):
     assert {x.device.type for x in given if isinstance(x, torch.Tensor)} == {"meta"}
 
 
+@pytest.mark.slow
 def test_the_probes_stay_on_the_model_s_device_and_never_wait(model):
     model.to("meta")
     with OneDevice():
@@ -63,7 +64,8 @@ def test_the_probes_stay_on_the_model_s_device_and_never_wait(model):
     assert all(result.values.is_meta for result in results)
 
 
-@pytest.mark.parametrize("recipe", ["frozen", pytest.param("paper", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["frozen", "paper"])
 def test_the_step_compiles_as_one_graph_with_the_eager_gradients(recipe, unchecked):
     training, gradients = trainer(recipe, "cpu"), []
     network, batch = training.network, training.sampler.mixture(4, torch.Generator(), 0.9)

@@ -33,13 +33,16 @@ EXACT = {"atol": 0, "rtol": 0}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def no_figures():
-    with mock.patch("mechicl.training.run.save_curves", lambda rows, path: write_bytes(path, b"figure")):
+def cheaply():
+    with (
+        mock.patch("mechicl.training.run.save_curves", lambda rows, path: write_bytes(path, b"figure")),
+        mock.patch("mechicl.training.pretrain._CALIBRATION_BATCHES", 1),
+    ):
         yield
 
 
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory, no_figures):
+def alone(tmp_path_factory, cheaply):
     """A run that nothing disturbed."""
     return start(SMALL, tmp_path_factory.mktemp("alone"), CPU).path
 
