@@ -17,8 +17,9 @@ TOPICS = {
     "Models": "mechicl load HookedModel save train_model MechiclError",
     "Episodes": "mechicl sample_episodes Episodes sample_pairs Pairs sample_donors donor_keys "
     "make_episode read_episode OwnEpisode",
-    "Accuracy and the circuit": "mechicl measure_accuracy Accuracy Estimate head_scores head_roles attribute_pixels "
-    "study_circuit CircuitStudy top_activations TopActivations plot",
+    "Studies": "mechicl Study Table Estimate plot",
+    "Accuracy and the circuit": "mechicl measure_accuracy Accuracies Accuracy head_scores head_roles attribute_pixels "
+    "study_circuit CircuitStudy top_activations TopActivations",
     "The selection failure": "mechicl explain_failure Explanation verdict forecast_selection check_forecast "
     "ForecastCheck repair_model measure_repairs Repairs trace_training History",
     "Memory against context": "mechicl score_conflicts ConflictOutcomes study_conflict ConflictStudy",
@@ -27,7 +28,7 @@ TOPICS = {
     "Attribution and read-outs": "probes attribute_logits logit_lens attribute_tokens attribute_inputs linear_readouts",
     "Edges and circuits": "probes Graph Edge attribute_edges patch_edges find_circuit Circuit rank_edges "
     "EdgeRanking check_circuit CircuitTests",
-    "Language models": "probes measure_copying copying_prompts forecast_copying explain_copying "
+    "Language models": "probes load_model measure_copying copying_prompts forecast_copying explain_copying "
     "CopyingExplanation repair_copying",
     "Results and errors": "probes Result save_figure ProbeError NoGap",
     "Building blocks": "probes Prompts Batch average last_logits record logit_parts student_interval wilson_interval "
@@ -184,13 +185,20 @@ def _entry(member: Any, heading: str) -> list[str]:
     return [heading, f"```python\n{signature}\n```", *map(_section, sections(member.docstring.value))]
 
 
+def _members(found: Any) -> dict[str, Any]:
+    """With those of bases that have no entry of their own."""
+    listed = {path.split(".")[1] for path in names()}
+    inherited = {name: each for name, each in found.inherited_members.items() if each.target.parent.name not in listed}
+    return inherited | found.members
+
+
 def _page(loader: griffe.GriffeLoader, topic: str) -> str:
     parts = [f"# {topic}", "[The index](README.md) has the shared arguments, and the lines that the examples follow."]
     for path in _names_of(topic):
         value = pkgutil.resolve_name(path)
         found = loader.modules_collection[f"{value.__module__}.{value.__name__}"]
         parts += _entry(found, f"## `{path}`")
-        for name, member in found.all_members.items():
+        for name, member in _members(found).items():
             if member.docstring and not name.startswith("_") and name not in _INTERNAL:
                 parts += _entry(member, f"### `{found.name}.{name}`")
     return "\n\n".join(parts) + "\n"

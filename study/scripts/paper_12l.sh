@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the results and figures of omniglot-paper-12l, in about an hour of one core. It keeps the results that exist
-# already, so delete what should be made again. runs/paper-12l is the folder of study.scripts.long_run, which one of them needs.
+# already, so delete what should be made again. runs/paper-12l is the folder of its training run, which one of them needs.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source study/scripts/result.sh
@@ -14,7 +14,7 @@ result patch-paper-12l-heads patch "${model[@]}" --episodes 256
 result patch-paper-12l-stream patch "${model[@]}" --episodes 256 --site resid_pre
 result patch-paper-12l-images patch "${model[@]}" --episodes 256 --counterfactual swap-images --layer 0
 [ -e study/results/study-paper-12l.json ] || python -m study.scripts.paper_study
-[ -e study/results/trial-paper-12l.json ] || python -m study.scripts.paper_trial
+[ -e study/results/trial-paper-12l.json ] || python -m study.scripts.paper_trial --data "${DATA:-omniglot}"
 result training-paper-12l explain --checkpoint runs/paper-12l --training --episodes 256
 result conflict-paper-12l conflict "${model[@]}"
 for counterfactual in swap-labels swap-images; do

@@ -11,11 +11,14 @@ from pathlib import Path
 
 import pytest
 
-import mechicl
+import mechicl.studies
+import probes
+from mechicl.cli.commands import COMMANDS
 from study.scripts.tables import filled
 
 ROOT = Path(__file__).parents[2]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CODE_MAP = ROOT / "docs" / "code-map.md"
 STUDY = sorted(ROOT.glob("study/*.md"))
 OTHERS = [ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/reference/*.md")), *sorted(ROOT.glob("checkpoints/*/*.md"))]
 
@@ -62,7 +65,7 @@ def test_the_readme_links_to_every_page():
 
 
 def test_the_code_map_names_every_folder():
-    text = read(ROOT / "docs" / "code-map.md")
+    text = read(CODE_MAP)
     folders = [file.parent for name in ("mechicl", "probes") for file in (ROOT / name).rglob("__init__.py")]
     assert [name_of(folder) for folder in folders if f"{folder.name}/`" not in text] == []
 
@@ -74,7 +77,7 @@ def test_the_tables_are_current():
 
 def command_lines():
     text = "\n".join(map(read, [*MANUAL, *STUDY])).replace("\\\n", "")
-    return sorted({line.strip() for line in re.findall(r"python -m (?!pytest|mechicl\.…)([^`\n#]+)", text)})
+    return sorted({line.strip() for line in re.findall(r"python -m (?!pytest|mechicl\.…|mechicl lesion)([^`\n#]+)", text)})
 
 
 class Parsed(BaseException):
@@ -136,7 +139,7 @@ def brief_training(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", [path for path in MANUAL if blocks(path, "python")], ids=name_of)
+@pytest.mark.parametrize("path", [path for path in MANUAL if blocks(path, "python") and path != CODE_MAP], ids=name_of)
 def test_the_examples_run(path, readers_folder, brief_training, unchecked, call, fetch, monkeypatch):
     examples = blocks(path, "python")
     for model in re.findall(r'load_model\("(.*?)"', "".join(examples)):
@@ -147,3 +150,20 @@ def test_the_examples_run(path, readers_folder, brief_training, unchecked, call,
     names = {"__name__": __name__}
     for number, example in enumerate(examples, 1):
         exec(compile(example, f"{path.name}, example {number}", "exec"), names)
+
+
+def test_the_code_map_s_probe_and_study_pass_their_tests(readers_folder, call, monkeypatch):
+    """Each example is a file, which its first line names."""
+    for example in blocks(CODE_MAP, "python"):
+        file = readers_folder / example.splitlines()[0].removeprefix("# ")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(example, encoding="utf-8")
+    for package in (probes, mechicl.studies):
+        folder = readers_folder.joinpath(*package.__name__.split("."))
+        monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
+    name, module = re.search(r'`"(\w+)": "([\w.]+)"` to `COMMANDS`', read(CODE_MAP)).groups()
+    monkeypatch.setitem(COMMANDS, name, module)
+
+    runpy.run_path("tests/probing/test_entropy.py")["test_the_induction_head_spreads_over_four_labels"]()
+    runpy.run_path("tests/studies/test_lesion.py")["test_the_small_model_needs_both_layers"](call)
+    assert (readers_folder / "lesion.png").exists()
