@@ -19,8 +19,8 @@ def lacking(value, shared=()):
     described = [
         entry for kind in ("parameters", "attributes") for entry in sections.get(kind, []) if entry.description
     ]
-    is_error = inspect.isclass(value) and issubclass(value, Exception)
-    signature = inspect.Signature() if is_error else inspect.signature(value)
+    is_built_in = inspect.isclass(value) and issubclass(value, Exception | list)
+    signature = inspect.Signature() if is_built_in else inspect.signature(value)
     missing = set(signature.parameters) ^ {entry.name.lstrip("*") for entry in described}
     missing -= set(shared) & set(signature.parameters)
     if not inspect.isclass(value) and signature.return_annotation is not None and "returns" not in sections:
