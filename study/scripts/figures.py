@@ -87,7 +87,9 @@ def trial() -> Figure:
     for ax, kind in zip(axes, ("rare", "commonest"), strict=True):
         arms = rows[rows.arm.map(LABELS["arms"]).str.startswith(kind)]
         # The whole percentile interval runs from the lowest seed to the highest.
-        seaborn.barplot(arms, x="arm", y="value", hue="when", palette=["0.75", FULL_OUTPUT], errorbar=("pi", 100), ax=ax)
+        seaborn.barplot(
+            arms, x="arm", y="value", hue="when", palette=["0.75", FULL_OUTPUT], errorbar=("pi", 100), ax=ax
+        )
         ax.set(title=f"The {kind} labels", xlabel="", ylabel="full-output accuracy, over three seeds", ylim=(0, 1))
         ax.legend(title="the extra episodes", frameon=False)
     axes[1].get_legend().remove()

@@ -77,7 +77,9 @@ def test_the_tables_are_current():
 
 def command_lines():
     text = "\n".join(map(read, [*MANUAL, *STUDY])).replace("\\\n", "")
-    return sorted({line.strip() for line in re.findall(r"python -m (?!pytest|mechicl\.…|mechicl lesion)([^`\n#]+)", text)})
+    return sorted(
+        {line.strip() for line in re.findall(r"python -m (?!pytest|mechicl\.…|mechicl lesion)([^`\n#]+)", text)}
+    )
 
 
 class Parsed(BaseException):
