@@ -52,7 +52,7 @@ assert not {"torch", "numpy", "pandas", "matplotlib"} & sys.modules.keys()
         ("patch --site resid_pre --counterfactual swap-query", "16 query"),
         ("patch --site k --direction noise --metric kl --counterfactual swap-images --out a/b.svg", "lost"),
         ("patch --by-position --raw --counterfactual change-rank --to-ranks 1 10", "position"),
-        ("attention --ablate", "random heads"),
+        ("attention --ablate", "mean-ablated"),
         ("attribute", "output bias"),
         ("attribute --by neuron", "MLP biases"),
         ("attribute --by position", "position"),

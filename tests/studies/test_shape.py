@@ -149,7 +149,7 @@ def test_other_mistaken_arguments_are_named(model, unchecked):
         (lambda: mechicl.verdict(model), "what explain_failure returned"),
         (lambda: mechicl.plot([]), "give a study"),
         (lambda: mechicl.measure_repairs(model, retrained=[model]), "give a dict"),
-        (lambda: mechicl.trace_training(model), "path"),
+        (lambda: mechicl.trace_training(model), "names no checkpoint"),
     ]:
         with pytest.raises(MechiclError, match=message):
             mistake()
