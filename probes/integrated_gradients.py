@@ -186,7 +186,8 @@ def attribute_inputs(
     if at is not None:
         if not (is_integer(answers) and answers.ndim > 1 and len(answers) == len(inputs)):
             raise ProbeError(f"With at=, answers are integers [{len(inputs)}, position, ...], not {describe(answers)}.")
-        at = Prompts(model, torch.full(answers.shape[:2], -1)).measured(at)
+        blank = torch.zeros(answers.shape[:2], dtype=torch.long)
+        at = Prompts(model, blank, torch.ones_like(blank)).measured(at)
     measure = Metric.checked(metric, model, answers, len(inputs), smooth=True, at=at)
     check_count("batch_size", batch_size)
     check_count("steps", steps, least=2, most=MOST_STEPS)

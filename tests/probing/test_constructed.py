@@ -118,7 +118,7 @@ def test_integrated_gradients(model):
     ],
 )
 def test_circuit_discovery(model, counterfactual, expected):
-    study = study_circuit(model, counterfactual, 32, 0, (1, 2))
+    study = study_circuit(model, counterfactual, 8, 0, (1, 2))
     assert study.edges.keys() == expected | {(INDUCTION, "logits", "query")}
     assert study.faithfulness.values.tolist() == pytest.approx([1, 0, 0], abs=0.05)
     assert study.role(INDUCTION) == "induction"

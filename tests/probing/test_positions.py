@@ -34,7 +34,7 @@ TWO_BACKENDS = {
 ONE_BACKEND = {
     "ablate": lambda lm, x, _, answers, **options: probes.ablate(lm, x, answers, "L0H1", mode="zero", **options),
     "lens": lambda lm, x, _, answers, **options: probes.logit_lens(lm, x, answers, **options),
-    "gradients": lambda lm, x, y, answers, **options: probes.attribute_tokens(lm, x, answers, y, steps=3, **options),
+    "gradients": lambda lm, x, y, answers, **options: probes.attribute_tokens(lm, x, answers, y, steps=12, **options),
 }
 
 
