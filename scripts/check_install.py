@@ -29,20 +29,17 @@ from mechicl.cli.commands import COMMANDS
 PACKAGE = Path(mechicl.__file__).parent
 SMALL = "--checkpoint omniglot-zipf-2l --episodes 16"
 DEEP = "--checkpoint omniglot-paper-12l --episodes 16"
+# Any other command gets SMALL.
 ARGUMENTS = {
-    "report": SMALL,
     "sweep": "--grid alpha=1 --preset smoke --seeds 1 --workers 2",
-    "circuit": SMALL,
     "explain": DEEP,
-    "conflict": f"{SMALL} --dial-steps 2",
-    "repair": SMALL,
+    "conflict": f"{SMALL}",
     "train": "--preset smoke",
     "evaluate": "--checkpoint omniglot-uniform --episodes 16",
     "patch": f"{DEEP} --layer 3",
     "attention": "--checkpoint omniglot-paper-28 --episodes 16",
     "attribute": "--episodes 16",
     "predict": "episode.toml",
-    "export": SMALL,
     "copying": "--model language-model --tokens 8 --prompts 2",
 }
 MAX_PACKAGE_BYTES, MAX_PAPER_BYTES = 100 * 10**6, 22 * 10**6
@@ -86,8 +83,6 @@ def run(folder: Path, name: str, arguments: str) -> tuple[str, float]:
 def main() -> None:
     if not PACKAGE.is_relative_to(sysconfig.get_path("purelib")):
         sys.exit(f"{PACKAGE} is a checkout: install the package without -e, and run this with python -I.")
-    if set(ARGUMENTS) != set(COMMANDS):
-        sys.exit(f"Give ARGUMENTS an entry for each of {', '.join(COMMANDS)}.")
     before = installed_files()
     paper = [file for file in before if "omniglot-paper-28" in file.parts]
     for name, files, most in (
@@ -105,8 +100,8 @@ def main() -> None:
         if slowest > 1:
             sys.exit("--help must answer within a second: import heavy libraries inside main.")
         with ThreadPoolExecutor(2) as pool:
-            outcomes = pool.map(lambda name: run(folder, name, f"{ARGUMENTS[name]} --json"), ARGUMENTS)
-            for name, (output, seconds) in zip(ARGUMENTS, outcomes, strict=True):
+            outcomes = pool.map(lambda name: run(folder, name, f"{ARGUMENTS.get(name, SMALL)} --json"), COMMANDS)
+            for name, (output, seconds) in zip(COMMANDS, outcomes, strict=True):
                 print(f"{name:<10} {seconds:.0f} s, format {json.loads(output)['format']}", flush=True)
     if changed := {str(file) for file, _ in before.items() ^ installed_files().items()}:
         sys.exit(f"The commands changed the installed package: {', '.join(sorted(changed))}")
