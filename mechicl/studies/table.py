@@ -16,7 +16,7 @@ from mechicl.text import print_table, print_text, printable
 _ESTIMATE = ["value", "low", "high"]
 _BAR = 24
 
-Cells = Mapping[tuple[Any, ...], Estimate | float | None]
+Cells = Mapping[tuple[Any, ...], Estimate | float | int | None]
 """By their keys. A plain number has no interval, and None was not measured."""
 
 

@@ -49,6 +49,12 @@ def pictures(page):
     return page.evaluate("[...document.querySelectorAll('#tokens img')].map(each => each.src)")
 
 
+def test_the_page_has_every_section_and_its_tables(written):
+    page = written.read_text("utf-8")
+    assert all(f'id="{section}"' in page for section in ("evidence", "forecast", "repairs"))
+    assert page.count("<thead>") == 9 and page.count("<h3>When") == 2 and "<td>V-composition</td>" in page
+
+
 def test_the_viewer_shows_the_model_s_own_numbers(browse, written):
     page, reference = browse(written), Reference(mechicl.load("omniglot-zipf-2l"), seed=0)
     logits, cache = reference.model.run_with_cache(reference.bands[1].episodes(reference.model, 21, 1).tokens[4])

@@ -69,7 +69,7 @@ class HeadSurvey(Study):
         for head in self.roles["induction"][:_MOST_ROWS]:
             writers = self.composition["k"].select(reader=head).to_frame().set_index("writer")["value"]
             writer = writers.idxmax() if len(writers) else ""
-            cells[head, writer, "K-composition"] = writers.get(writer)
+            cells[head, writer, "K-composition"] = float(writers.max()) if len(writers) else None
             cells[head, writer, "OV copying"] = of_head(self.copying, head).values.item()
         caption = "From those induction heads' weights: the head that their keys compose with most, and their copying."
         return Table.of(caption, ["head", "writer", "measure"], cells)
