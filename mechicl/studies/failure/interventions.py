@@ -162,7 +162,7 @@ class Trial:
         """Each MLP adds the least with which it gives the context's labels what it gives their stand-ins."""
         weights = folded_unembedding(self.model)[0]
         ours = weights[self.context]
-        theirs = weights[self.stand_ins] * self.cache[_SCALE] / self.source[_SCALE]
+        theirs = weights[self.stand_ins] * self.cache[_SCALE][:, -1:] / self.source[_SCALE][:, -1:]
         inverse = torch.linalg.pinv(ours, rtol=1e-4)
 
         def top_up(name: str, output: Tensor) -> Tensor:
