@@ -37,7 +37,7 @@ OTHERS = {
 }
 BY_POSITION = {
     "stream": lambda m, a, b, c, **o: probes.patch_activations(m, a, b, c, "resid_pre", **o),
-    "tokens": lambda m, a, b, c, **o: probes.attribute_tokens(m, a, c, b, steps=4, **o),
+    "tokens": lambda m, a, b, c, **o: probes.attribute_tokens(m, a, c, b, steps=24, **o),
     "sources": lambda m, a, b, c, **o: probes.attribute_logits(m, a, c, "position", **o),
 }
 
