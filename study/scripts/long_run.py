@@ -5,7 +5,6 @@ Snapshots that are recorded already are not measured again.
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +69,7 @@ def _rounded(value: Any, low: Any, high: Any) -> dict[str, float]:
 
 
 def _without_paths(config: Config) -> Config:
-    return replace(config, **{name: Path(getattr(config, name)).name for name in ("data", *CHECKPOINTS)})
+    return config.override({name: Path(getattr(config, name)).name for name in ("data", *CHECKPOINTS)})
 
 
 def _require_same_run(run: RunFolder, record: RunFolder) -> None:
