@@ -81,7 +81,7 @@ def patch_paths(
         sent = batch.of(sending).T[-runs.positions :, :, None, None]
         answered = None if answering is None else batch.of(answering).T
         values = runs.base_value.new_full((len(layers) * len(parts), len(runs.base_value)), torch.nan)
-        with progress("This batch", senders) as advance:
+        with progress("This batch", senders, nested=True) as advance:
             for sender in runs.readers[:-1]:
                 if later := {reader: at for reader, at in targets.items() if reader.sources > sender.outputs.start}:
                     for source, change in zip(sender.outputs, (runs.change(sender) * sent).unbind(2), strict=True):

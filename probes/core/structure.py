@@ -60,7 +60,9 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def _is_wiring(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith(_WIRING)
+    """By where its code was written, since a wrapper may take on the name of what it wraps."""
+    written_in = getattr(getattr(function, "func", function), "__globals__", {})
+    return written_in.get("__name__", "").startswith(_WIRING)
 
 
 def has_global_hooks() -> bool:
@@ -147,11 +149,12 @@ def _additions(model: Model) -> dict[nn.Module, str]:
 @contextmanager
 def without_hooks(model: Model) -> Iterator[None]:
     """Lifts a user's forward hooks from the hook points for a while."""
-    points = [module for _, module in named_parts(model) if is_hook_point(module) and is_hooked(module)]
+    points: list[Any] = [module for _, module in named_parts(model) if is_hook_point(module) and is_hooked(module)]
     taken = {point: point._forward_hooks for point in points}
     try:
         for point in points:
-            point._forward_hooks = {}
+            wiring = {handle.hook.id for handle in point.fwd_hooks if _is_wiring(handle.user_hook)}
+            point._forward_hooks = {key: hook for key, hook in taken[point].items() if key in wiring}
         yield
     finally:
         for point, hooks in taken.items():

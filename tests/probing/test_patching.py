@@ -12,6 +12,18 @@ from probes.core.sites import SITES
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 
 
+@pytest.fixture(scope="module")
+def narrow(tiny):
+    """Few heads, neurons and positions, since the references run the model once for each."""
+    model = tiny(layers=3, pairs=3, d_model=16, heads=2, mlp_width=6, steps=1, p_bursty=0.0)
+    rng = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if not name.startswith("encoder"):
+            parameter.data += 0.2 * torch.randn(parameter.shape, generator=rng)
+    clean, corrupt = (mechicl.sample_episodes(model, "icl", 5, seed=seed, label_ranks=(1, 12)) for seed in (0, 1))
+    return model, (clean.tokens, corrupt.tokens, clean.answers)
+
+
 def mean_difference(answers):
     return lambda logits: -logits[:, -1].gather(1, answers).diff().mean()
 
@@ -31,29 +43,28 @@ def mean_difference(answers):
         ("k", True, "attn_head_k_by_pos"),
     ],
 )
-def test_values_are_transformer_lens_s(model, unrelated, site, by_position, peer):
-    clean, corrupt, answers = unrelated
+def test_values_are_transformer_lens_s(narrow, site, by_position, peer):
+    model, (clean, corrupt, answers) = narrow
     with torch.no_grad():
         cache = model.run_with_cache(clean)[1]
         expected = getattr(patching, f"get_act_patch_{peer}")(model, corrupt, cache, mean_difference(answers))
-    result = probes.patch_activations(model, *unrelated, site, by_position=by_position, method="fast")
+    result = probes.patch_activations(model, clean, corrupt, answers, site, by_position=by_position, method="fast")
     assert expected.std() > 0.01
     assert_close(result.values, expected, **CLOSE)
 
 
 @pytest.mark.parametrize("site", [name for name, site in SITES.items() if not site.is_scale])
 @pytest.mark.parametrize("by_position", [False, True])
-def test_fast_path_is_the_plain_one(model, unrelated, site, by_position):
-    clean, corrupt, answers = unrelated
+def test_fast_path_is_the_plain_one(narrow, site, by_position):
+    model, (clean, corrupt, answers) = narrow
     # Short episodes with a shared prefix exercise the skipping, and keep the plain path quick.
     clean, corrupt = clean[:, :4], torch.cat([clean[:, :1], corrupt[:, 1:4]], dim=1)
     options = {"by_position": by_position, "layers": [1] if site == "neuron" else None}
-    if site == "neuron":
-        clean, corrupt = clean[:, :2], corrupt[:, :2]
     fast, plain = (
         probes.patch_activations(model, clean, corrupt, answers, site, method=method, **options)
         for method in ("fast", "plain")
     )
+    assert plain.values.std() > 1e-3 or site.startswith("resid")
     assert fast.axes == plain.axes
     assert_close((fast.values, fast.low, fast.baselines), (plain.values, plain.low, plain.baselines), **CLOSE)
 
@@ -99,9 +110,14 @@ def test_a_model_s_own_hooks_are_honoured_and_kept(model, unrelated):
         probes.patch_activations(model, *unrelated, "z", method="fast")
 
 
+def twice(forward):
+    return lambda self, x: 2 * forward(self, x)
+
+
 def test_a_model_that_the_engine_would_get_wrong_takes_the_plain_path(model, unrelated):
+    """Its structure passes for a known one, so only the check of its logits can tell."""
     mlp = model.blocks[0].mlp
-    mlp.forward = lambda x, forward=mlp.forward: 2 * forward(x)
+    mlp.__class__ = type("MLP", (type(mlp),), {"forward": twice(type(mlp).forward), "__module__": "mechicl.model"})
     auto, plain = (probes.patch_activations(model, *unrelated, "z", method=method) for method in ("auto", "plain"))
     assert_close(auto.values, plain.values)
     with pytest.raises(probes.ProbeError, match="logits are not"):

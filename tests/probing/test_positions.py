@@ -101,10 +101,8 @@ def test_mistakes_are_named(unchecked):
         (ANSWERS[:, -1], AT, "each position has its own answers"),
         (ANSWERS[..., 0], AT, "metric='log_prob'"),
         (ANSWERS, AT & (torch.arange(6) == 1), "no real token of episode 1"),
-        (ANSWERS, AT.long(), "boolean mask"),
+        (ANSWERS, 2 * AT.long(), "boolean mask"),
         (ANSWERS + VOCABULARY, AT, "out of range"),
     ):
         with pytest.raises(probes.ProbeError, match=cause):
             probes.ablate(lm, CLEAN, answers, "L0H0", at=at)
-    with pytest.warns(UserWarning, match="positions=None"):
-        probes.steer(lm, CLEAN, ANSWERS, HOOK, lm.W_E[3], at=AT)

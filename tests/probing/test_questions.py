@@ -194,7 +194,7 @@ def test_what_would_be_misread_is_refused(model, unrelated):
     with pytest.raises(probes.ProbeError, match="mixture of experts"):
         probes.patch_activations(build("experts"), *prompts(), "neuron")
     with pytest.raises(probes.ProbeError, match="one module"):
-        probes.patch_paths(build("flat MLPs"), *prompts())
+        probes.patch_paths(build("flat MLPs"), *prompts(), method="plain")
     with pytest.raises(probes.ProbeError, match="another site"):
         probes.patch_activations(build("flat MLPs"), *prompts(), "ln2_scale")
 

@@ -29,7 +29,7 @@ def patch_cells(model: Model, sides: Sides, site: str, cells: list[Cell]) -> Swe
         return patched
 
     values = []
-    for cell in counted(cells, "This batch", len(cells)):
+    for cell in counted(cells, "This batch", len(cells), nested=True):
         values.append(metric(run(model, base, [(place.hook_name(cell.layer), partial(patch, cell))], at=sides.at)))
     return torch.stack(values), metric(base_logits), other(source_logits)
 

@@ -24,7 +24,7 @@ def shift(model: Model, sides: Sides, hook: str, shifts: Shifts) -> Sweep:
         source_logits, new = watch(model, sides.source, [hook], at=sides.at)
     metric, other = sides.metrics(lambda: base_logits, lambda: source_logits)
     values = []
-    for change in counted(shifts.make((new[hook] - old[hook]).flatten(2)), "This batch", shifts.size):
+    for change in counted(shifts.make((new[hook] - old[hook]).flatten(2)), "This batch", shifts.size, nested=True):
         values.append(metric(run(model, sides.base, [(hook, partial(_add, change))], at=sides.at)))
     return torch.stack(values), metric(base_logits), other(source_logits)
 

@@ -70,7 +70,7 @@ def sweep(
             values[job.cell] = row
         jobs.clear()
 
-    for index, (stage, stream, offset, change) in enumerate(counted(changes, "This batch", cells)):
+    for index, (stage, stream, offset, change) in enumerate(counted(changes, "This batch", cells, nested=True)):
         first = _first_changed(change)
         # Past the last attention, only the measured positions reach the logits.
         heard = len(stream) - reach if stage >= 2 * len(engine.blocks) - 1 else 0
