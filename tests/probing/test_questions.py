@@ -26,7 +26,7 @@ WITH_METRICS = {
     "heads": lambda m, a, b, c, **o: probes.patch_activations(m, a, b, c, "z", **o),
     "scales": lambda m, a, b, c, **o: probes.patch_activations(m, a, b, c, "ln1_scale", by_position=False, **o),
     "paths": lambda m, a, b, c, **o: probes.patch_paths(m, a, b, c, "L1H1", "v", receiver_positions=-1, **o),
-    "scores": lambda m, a, b, c, **o: probes.attribute_edges(m, a, b, c, whole(m, a), steps=2, **o),
+    "scores": lambda m, a, b, c, **o: probes.attribute_edges(m, a, b, c, whole(m, a), steps=8, **o),
     "edges": some_edges,
     "ablation": lambda m, a, b, c, **o: probes.ablate(m, a, c, "L0H1", mode="zero", **o),
     "curve": lambda m, a, b, c, **o: probes.ablation_curve(m, a, c, ["L0H1"], mode="zero", random_groups=1, **o),
