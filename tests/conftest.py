@@ -14,20 +14,19 @@ from hypothesis import HealthCheck, settings
 from jaxtyping import config as shape_checks
 from jaxtyping import install_import_hook
 
-
-def only_with_shapes(*, typechecker, checked=jaxtyping.jaxtyped):
-    """Checking small helpers on every call, and inner functions on every definition, would double the tests' time."""
-
-    def decorate(function):
-        has_shapes = "jaxtyping" in repr(getattr(function, "__annotations__", {}))
-        worth_it = has_shapes and "<locals>" not in function.__qualname__
-        return checked(function, typechecker=typechecker) if worth_it else function
-
-    return decorate
-
-
 # From here on, the shapes in the signatures are checked on every call. A bare GPU host lacks the checker.
 if find_spec("beartype"):
+
+    def only_with_shapes(*, typechecker, checked=jaxtyping.jaxtyped):
+        """Checking every small helper, and inner functions at each definition, would double the tests' time."""
+
+        def decorate(function):
+            has_shapes = "jaxtyping" in repr(getattr(function, "__annotations__", {}))
+            worth_it = has_shapes and "<locals>" not in function.__qualname__
+            return checked(function, typechecker=typechecker) if worth_it else function
+
+        return decorate
+
     jaxtyping.jaxtyped = only_with_shapes
     checked = [f"mechicl.{folder}" for folder in ("task", "model", "studies", "training.fast")]
     # As load does, train_model gives a recurrent model under the annotation of a hooked one.
