@@ -20,8 +20,11 @@ def main() -> None:
     print(machine(device := torch.device(args.device)))
     for name in args.models:
         model = probes.load_model(name, device=args.device)
-        prompts, began = sample_prompts(model, args.prompts, 0), now(device)
-        arguments, graph, mask = (model, *prompts[:3]), whole_graph(model, prompts), prompts.mask
+        prompts = sample_prompts(model, args.prompts, 0)
+        began = now(device)
+        arguments = (model, *prompts[:3])
+        graph = whole_graph(model, prompts)
+        mask = prompts.mask
         scores = probes.attribute_edges(*arguments, graph, attention_mask=mask)
         head = scores.select(destination="logits", position="all").to_frame().query("source.str.contains('H')")
         head = head.source[head.value.abs().idxmax()]

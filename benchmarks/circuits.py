@@ -78,7 +78,8 @@ def main() -> None:
     device = torch.device(args.device)
     model = probes.load_model(GPT2, device=device)
     found_on, fresh = (TASKS[args.task](model, n, args.seed + at) for at, n in enumerate((args.prompts, args.fresh)))
-    task, options = (model, *found_on[:3], whole_graph(model, found_on)), dict[str, Any](attention_mask=found_on.mask)
+    task = (model, *found_on[:3], whole_graph(model, found_on))
+    options = dict[str, Any](attention_mask=found_on.mask)
     report = {"format": 1, "machine": machine(device)} | {k: v for k, v in vars(args).items() if k != "out"}
     began = now(device)
     if args.find:
@@ -89,7 +90,8 @@ def main() -> None:
     else:
         ranking = probes.rank_edges(*task, updates=args.updates, stability=args.stability, **options)
         report |= {"seconds": round(now(device) - began), "GB": round(peak_gigabytes(device), 2)}
-        rankings, circuit = dict[str, Any]({"rank_edges": ranking}), ranking.circuit(SIZES[1])
+        rankings = dict[str, Any]({"rank_edges": ranking})
+        circuit = ranking.circuit(SIZES[1])
         for name, steps in ({} if args.alone else {"EAP": 0, "EAP-IG": 5}).items():
             scores = probes.attribute_edges(*task, steps=steps, **options)
             rankings[name] = probes.Circuit(ranking.graph, ranking.graph.exists, scores)

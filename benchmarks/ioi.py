@@ -47,10 +47,8 @@ def single_tokens(model: Any, words: Iterable[str]) -> list[str]:
 
 def tokenized(model: Any, texts: list[str], answers: list[list[str]]) -> Prompts:
     """Each clean text is followed by its counterfactual."""
-    texts, ids = (
-        [model.tokenizer.bos_token + text for text in texts],
-        [list(map(model.to_single_token, pair)) for pair in answers],
-    )
+    texts = [model.tokenizer.bos_token + text for text in texts]
+    ids = [list(map(model.to_single_token, pair)) for pair in answers]
     batch = model.tokenizer(texts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
     return Prompts(batch.input_ids[::2], batch.input_ids[1::2], torch.tensor(ids), batch.attention_mask[::2])
 
@@ -60,12 +58,16 @@ def sample_prompts(model: Any, n: int, seed: int, all_names: bool = False) -> Pr
 
     With ``all_names`` it has three new names, as in Conmy et al. (2023).
     """
-    rng, names, texts, answers = random.Random(seed), single_tokens(model, NAMES.split()), [], []
+    rng = random.Random(seed)
+    names = single_tokens(model, NAMES.split())
+    texts = []
+    answers = []
     for _ in range(n):
         receiver, subject, third = rng.sample(names, 3)
         first, second = rng.sample([receiver, subject], 2)
         words = {"first": first, "second": second, "place": rng.choice(PLACES.split())}
-        template, words["thing"] = rng.choice(TEMPLATES), rng.choice(THINGS.split())
+        template = rng.choice(TEMPLATES)
+        words["thing"] = rng.choice(THINGS.split())
         others = rng.sample([name for name in names if name not in (receiver, subject)], 3) if all_names else []
         changed = dict(zip(("first", "second", "subject"), others or (first, second, third), strict=True))
         texts += [template.format(subject=subject, **words), template.format(**words | changed)]

@@ -11,13 +11,17 @@ from benchmarks.planted import Planted, pointer_circuit, pointer_prompts
 from study.scripts.results import RESULTS
 
 KINDS = {"one path": (False, False), "a redundant path": (True, False), "a negative head": (False, True)}
-SEEDS, PROMPTS, UPDATES = 5, 48, 100
+SEEDS = 5
+PROMPTS = 48
+UPDATES = 100
 
 
 def recovered(planted: Planted, seed: int, updates: int = UPDATES) -> dict[str, tuple[float, float]]:
     """Each method's precision and recall. A ranking is cut at the true size, so there the two are equal."""
-    graph, draws = probes.Graph.of(planted.model, 4, {"all": torch.ones(4, dtype=torch.bool)}), torch.Generator()
-    task, size = (planted.model, *pointer_prompts(PROMPTS, seed), graph), len(planted.edges)
+    graph = probes.Graph.of(planted.model, 4, {"all": torch.ones(4, dtype=torch.bool)})
+    draws = torch.Generator()
+    task = (planted.model, *pointer_prompts(PROMPTS, seed), graph)
+    size = len(planted.edges)
     truth = graph.mask([probes.Edge(*edge, "all") for edge in planted.edges])
     found = {
         name: probes.Circuit(graph, truth, probes.attribute_edges(*task, steps=steps)).strongest(size)

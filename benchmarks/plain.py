@@ -19,13 +19,17 @@ class PlainModel(nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        weights, self.config, self.encoder = network.weights(), network.config, network.encoder
+        weights = network.weights()
+        self.config = network.config
+        self.encoder = network.encoder
         self.embed = nn.Embedding.from_pretrained(weights["embed.W_E"].detach().clone(), freeze=False)
-        config, d_model = self.config, self.config.d_model
+        config = self.config
+        d_model = self.config.d_model
         self.blocks = nn.ModuleList(
             _block(under(f"blocks.{layer}.", weights), config) for layer in range(config.layers)
         )
-        self.norm, self.unembed = nn.LayerNorm(d_model), nn.Linear(d_model, self.embed.num_embeddings)
+        self.norm = nn.LayerNorm(d_model)
+        self.unembed = nn.Linear(d_model, self.embed.num_embeddings)
         self.norm.load_state_dict({"weight": weights["ln_final.w"], "bias": weights["ln_final.b"]})
         self.unembed.load_state_dict({"weight": weights["unembed.W_U"].T, "bias": weights["unembed.b_U"]})
         self.register_buffer("positions", sinusoids(config.positions, d_model))

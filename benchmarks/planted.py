@@ -11,7 +11,8 @@ from torch import Tensor
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import GPT2Config, GPT2LMHeadModel
 
-_HEADS, _CONSTANT = 4, 30.0
+_HEADS = 4
+_CONSTANT = 30.0
 
 
 class Blueprint:
@@ -24,7 +25,8 @@ class Blueprint:
         self.config = GPT2Config(**sizes)
         with torch.random.fork_rng():
             self.module: Any = GPT2LMHeadModel(self.config).eval().requires_grad_(False)
-        self.eye, draws = torch.eye(features), torch.Generator().manual_seed(seed)
+        self.eye = torch.eye(features)
+        draws = torch.Generator().manual_seed(seed)
         varying = self.twinned(self.eye[:-1]) / 2**0.5
         for name, weight in self.module.named_parameters():
             weight.copy_(noise * torch.randn(weight.shape, generator=draws) if weight.ndim == 2 else 0 * weight)
@@ -47,7 +49,8 @@ class Blueprint:
 
     def head(self, layer: int, head: int, q: Tensor, k: Tensor, v: Tensor, output: Tensor) -> None:
         """Each has a row of features for each of the head's dimensions that is used. Scores are plain products."""
-        attention, width = self.module.transformer.h[layer].attn, len(self.eye) * 2 // _HEADS
+        attention = self.module.transformer.h[layer].attn
+        width = len(self.eye) * 2 // _HEADS
         reads = attention.c_attn.weight.view(-1, 3, _HEADS, width)[:, :, head].zero_()
         for part, rows in enumerate((q * width**0.5, k, v)):
             reads[:, part, : len(rows)] = self.twinned(rows).T / 2
@@ -82,7 +85,10 @@ def pointer_circuit(redundant: bool, negative: bool, seed: int) -> Planted:
     fetches it too, and either is enough. A ``negative`` L2H3 takes back some of what L1H1 wrote.
     """
     plan = Blueprint(32, 3, 10, 4, noise=0.07, seed=seed)
-    token, output, place, fetched = plan.eye[:10], plan.eye[10:20], plan.eye[20:24], plan.eye[24:25]
+    token = plan.eye[:10]
+    output = plan.eye[10:20]
+    place = plan.eye[20:24]
+    fetched = plan.eye[24:25]
     plan.ends(token, place, 6 * output)
     edges = [("L1H1", "logits")]
     for head in (0, 2) if redundant else (0,):

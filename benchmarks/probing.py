@@ -20,7 +20,9 @@ from benchmarks.peer import as_edge
 from benchmarks.timing import machine, now, peak_gigabytes, race
 from mechicl.task.patterns import position_groups
 
-PAIRS, PROMPTS, STRENGTHS = 64, 8, 17
+PAIRS = 64
+PROMPTS = 8
+STRENGTHS = 17
 
 
 def difference(answers: Tensor) -> Callable[[Tensor], Tensor]:
@@ -70,8 +72,10 @@ def activations(model: mechicl.HookedModel, device: torch.device, rounds: int) -
 def directions(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None:
     """At the middle layer. TransformerLens runs the whole model for each strength, and for each subspace."""
     clean, corrupt, answers = unrelated(model, PAIRS)
-    hook, metric = f"blocks.{model.cfg.n_layers // 2}.hook_resid_pre", difference(answers)
-    rng, strengths = torch.Generator().manual_seed(0), torch.linspace(-4, 4, STRENGTHS).tolist()
+    hook = f"blocks.{model.cfg.n_layers // 2}.hook_resid_pre"
+    metric = difference(answers)
+    rng = torch.Generator().manual_seed(0)
+    strengths = torch.linspace(-4, 4, STRENGTHS).tolist()
     bases = torch.linalg.qr(torch.randn(STRENGTHS, model.cfg.d_model, 8, generator=rng))[0].to(device)
     direction = bases[0, :, 0]
 
@@ -138,7 +142,8 @@ def language_model(name: str, device: torch.device, rounds: int) -> None:
     prompts = sample_prompts(model, 16 * PROMPTS, 0)
     length = int((lengths := prompts.mask.sum(dim=1)).mode().values)
     clean, corrupt, answers = (part[lengths == length][:PROMPTS, -length:].to(device) for part in prompts[:3])
-    cache, found = model.run_with_cache(clean)[1], dict[str, Tensor]()
+    cache = model.run_with_cache(clean)[1]
+    found = dict[str, Tensor]()
     peer = partial(patching.get_act_patch_attn_head_out_all_pos, model, corrupt, cache, difference(answers))
     ours = partial(probes.patch_activations, model, clean, corrupt, answers, "z")
     works = {"TransformerLens": lambda: found.update(theirs=peer()), "ours": lambda: found.update(ours=ours().values)}

@@ -13,7 +13,10 @@ import probes
 from benchmarks.ioi import GPT2
 from study.scripts.results import RESULTS
 
-HALF, FOUND_ON, FRESH, BEST = 24, 5, 16, 5
+HALF = 24
+FOUND_ON = 5
+FRESH = 16
+BEST = 5
 
 
 def sequences(model: Any, n: int, seed: int) -> Tensor:
@@ -23,7 +26,8 @@ def sequences(model: Any, n: int, seed: int) -> Tensor:
 
 def main() -> None:
     model = probes.load_model(GPT2)
-    seen, fresh = sequences(model, FOUND_ON, 0), sequences(model, FRESH, 1)
+    seen = sequences(model, FOUND_ON, 0)
+    fresh = sequences(model, FRESH, 1)
     places = torch.arange(2 * HALF + 1)
     options: dict[str, Any] = {"metric": "log_prob", "at": (places > HALF) & (places < 2 * HALF)}
     targets = (places == places[:, None] - HALF + 1) & options["at"][:, None]

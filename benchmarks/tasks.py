@@ -28,12 +28,17 @@ def greater_than(model: Any, n: int, seed: int) -> Prompts:
 
     The answers are two years that lie equally far after and before the start.
     """
-    rng, texts, answers = random.Random(seed), [], list[list[str]]()
+    rng = random.Random(seed)
+    texts = []
+    answers = list[list[str]]()
     while len(answers) < n:
-        century, year, distance = rng.randint(11, 17), rng.randint(12, 88), rng.randint(2, 10)
+        century = rng.randint(11, 17)
+        year = rng.randint(12, 88)
+        distance = rng.randint(2, 10)
         starts = [f"{year}", "01"]
         if all(model.tokenizer.tokenize(f" {century}{start}")[1:] == [start] for start in starts):
-            span, event = rng.choice(SPANS), rng.choice(EVENTS.split())
+            span = rng.choice(SPANS)
+            event = rng.choice(EVENTS.split())
             texts += [span.format(event=event, century=century, year=start) for start in starts]
             answers.append([f"{year + distance:02}", f"{year - distance:02}"])
     return tokenized(model, texts, answers)
@@ -41,11 +46,16 @@ def greater_than(model: Any, n: int, seed: int) -> Prompts:
 
 def agreement(model: Any, n: int, seed: int) -> Prompts:
     """A verb must agree with its subject across another noun. The counterfactual's subject has the other number."""
-    rng, texts, answers = random.Random(seed), [], []
+    rng = random.Random(seed)
+    texts = []
+    answers = []
     people = [word for word in PEOPLE.split() if len(single_tokens(model, [word, f"{word}s"])) == 2]
     for _ in range(n):
-        (subject, other), phrase, verbs = rng.sample(people, 2), rng.choice(PHRASES), rng.choice(VERBS)
-        numbers, other = rng.sample([0, 1], 2), other + rng.choice(["", "s"])
+        subject, other = rng.sample(people, 2)
+        phrase = rng.choice(PHRASES)
+        verbs = rng.choice(VERBS)
+        numbers = rng.sample([0, 1], 2)
+        other = other + rng.choice(["", "s"])
         texts += [phrase.format(subject=subject + "s" * plural, other=other) for plural in numbers]
         answers.append([verbs[plural] for plural in numbers])
     return tokenized(model, texts, answers)

@@ -31,7 +31,8 @@ _WARM_UP = 5
 
 def baseline(config: Config, images: StoredImages, device: torch.device) -> Callable[[], None]:
     """What one would write first: the plain model's logits, the query's loss, and Adam with its defaults."""
-    source, rng = Trainer(config, images, device), stream(0, device=device)
+    source = Trainer(config, images, device)
+    rng = stream(0, device=device)
     model = PlainModel(source.network).to(device)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], config.learning_rate)
 
@@ -71,7 +72,8 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
 def operations(config: Config, images: StoredImages) -> int:
     """The matrix and convolution work that a step needs: the fast path's, less what its folded batch norm adds."""
     trainer = Trainer(config.override({"precision": "fp32"}), images, torch.device("meta"))
-    network, batch = trainer.network, trainer.sampler.mixture(config.batch_size, stream(0), config.p_bursty)
+    network = trainer.network
+    batch = trainer.sampler.mixture(config.batch_size, stream(0), config.p_bursty)
     with FlopCounterMode(display=False) as counter:
         network.loss(network.fetch(batch.tokens, stream(0)), batch.labels).backward()
     return counter.get_total_flops()
@@ -97,7 +99,8 @@ def steps(work: str, config: Config, device: torch.device, rounds: int) -> None:
     made = {name: make() for name, make in variants(config, images, device).items()}
     calls = 20 if device.type != "cpu" or not config.joint else 5 if config.image_size < 64 else 1
     race(dict(made), device, rounds=1, calls=min(calls, _WARM_UP))
-    times, needed = race(dict(made), device, rounds, calls), operations(config, images)
+    times = race(dict(made), device, rounds, calls)
+    needed = operations(config, images)
     for name, timing in times.items():
         rate = matmul_rate(device, torch.bfloat16 if "bf16" in name else torch.float32)
         print(
@@ -127,7 +130,8 @@ def main() -> None:
     parser.add_argument("--only", choices=[*WORKS, "icl"])
     parser.add_argument("--smoke", action="store_true", help="tiny models, to see that it runs; the times mean nothing")
     args = parser.parse_args()
-    device, smaller = resolve_device(args.device), _TINY if args.smoke else {}
+    device = resolve_device(args.device)
+    smaller = _TINY if args.smoke else {}
     keep_freed_memory()
     configure(device)
     print(f"{machine(device)}; medians and ranges of {args.rounds} rounds")

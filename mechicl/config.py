@@ -22,8 +22,12 @@ CHECKPOINTS = ("encoder", "init_from")
 """The settings that name a checkpoint."""
 INKS = ("auto", "dark", "light")
 MAX_SEED = 2**32 - 1
-_MANY, _LONG = 1_000_000, 10**12
-_MAX_LABELS, _MAX_SNAPSHOTS, _MAX_WIDTH, _MAX_PAIRS = 10_000_000, 100_000, 2048, 128
+_MANY = 1_000_000
+_LONG = 10**12
+_MAX_LABELS = 10_000_000
+_MAX_SNAPSHOTS = 100_000
+_MAX_WIDTH = 2048
+_MAX_PAIRS = 128
 
 
 def _setting(
@@ -225,7 +229,8 @@ def check_range(flag: str, value: float, low: float, high: float | None = None) 
 
 
 def _check(setting: Field[Any], value: Any) -> None:
-    flag, rules = flag_of(setting.name), setting.metadata
+    flag = flag_of(setting.name)
+    rules = setting.metadata
     kind: Any = type(setting.default)
     if type(value) not in ((int, float) if kind is float else (kind,)):
         raise MechiclError(f"{flag} {value!r} has the wrong type: give a value of type {kind.__name__}.")
@@ -254,7 +259,8 @@ def _check_model(config: Config) -> None:
     if config.encoder and config.init_from:
         raise MechiclError("--init-from brings its own encoder: leave --encoder out.")
     clamps_in(config.clamp, config)
-    frozen, decaying = config.parts("freeze"), config.parts("decay_on")
+    frozen = config.parts("freeze")
+    decaying = config.parts("decay_on")
     for flag, parts in (("--freeze", frozen), ("--decay-on", decaying)):
         for part in parts:
             check_part(flag, part, config)

@@ -47,7 +47,8 @@ class Part:
     weight: str = ""
 
     def __str__(self) -> str:
-        layer, head = "" if self.layer is None else f"L{self.layer}", "" if self.head is None else self.head
+        layer = "" if self.layer is None else f"L{self.layer}"
+        head = "" if self.head is None else self.head
         return f"{layer}{self.kind}{head}.{self.weight}".removesuffix(".")
 
     def includes(self, other: "Part") -> bool:
@@ -155,7 +156,8 @@ def clamps_in(value: object, shape: Shape) -> tuple[Clamp, ...]:
             raise MechiclError(f"--clamp {name} holds attention, which an {shape.architecture} lacks: leave it out.")
         kind, _, place = name.partition(":")
         # The match and the copy come after a previous-token layer.
-        layer, head = 0 if kind == "previous-token" else max(1, shape.layers - 1), 0
+        layer = 0 if kind == "previous-token" else max(1, shape.layers - 1)
+        head = 0
         if named := _HEAD.fullmatch(place):
             layer, head = map(int, named.groups())
         _check_place(f"--clamp {name}", layer, head, shape)

@@ -42,7 +42,8 @@ ARGUMENTS = {
     "predict": "episode.toml",
     "copying": "--model language-model --tokens 8 --prompts 2",
 }
-MAX_PACKAGE_BYTES, MAX_PAPER_BYTES = 100 * 10**6, 22 * 10**6
+MAX_PACKAGE_BYTES = 100 * 10**6
+MAX_PAPER_BYTES = 22 * 10**6
 
 
 def installed_files() -> dict[Path, bytes]:
@@ -72,7 +73,8 @@ def write_language_model(folder: Path) -> None:
 
 def run(folder: Path, name: str, arguments: str) -> tuple[str, float]:
     """The command's output, and its seconds."""
-    argv, began = [sys.executable, "-m", f"mechicl.{name}", *arguments.split()], time.perf_counter()
+    argv = [sys.executable, "-m", f"mechicl.{name}", *arguments.split()]
+    began = time.perf_counter()
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(argv, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:

@@ -6,14 +6,16 @@ from matplotlib.figure import Figure
 
 from mechicl.task.images.glyphs import draw_glyphs
 
-_CLASSES, _LABELS = [0, 1, 1, 0, 1, 0, 0, 1, 0], ["917", "42"]
+_CLASSES = [0, 1, 1, 0, 1, 0, 0, 1, 0]
+_LABELS = ["917", "42"]
 
 
 def main() -> None:
     drawings = draw_glyphs(28, 6).pixels.view(6, 20, 28, 28)[[1, 5]]
     figure = Figure(figsize=(10, 1.9), layout="constrained")
     grid = figure.add_gridspec(1, 2, width_ratios=(8, 1.1))
-    context, query = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+    context = figure.add_subfigure(grid[0])
+    query = figure.add_subfigure(grid[1])
     context.suptitle("the context: eight images, each followed by its label")
     query.suptitle("the query")
     for slot, ax in enumerate([*context.subplots(1, 8), query.subplots()]):

@@ -52,7 +52,9 @@ class Call:
     """One call of the script. A piece's outcome is passed, failed, too slow, skipped or, for training, paused."""
 
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch, self.out = args, scratch, args.out
+        self.args = args
+        self.scratch = scratch
+        self.out = args.out
         self.deadline = time.monotonic() + 60 * args.minutes
 
     @property
@@ -136,7 +138,8 @@ def pack(run_folder: Path, out: Path) -> None:
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
         for file in sorted(run_folder.glob("[!.]*")):
             archive.write(file, file.name)
-    whole, stale = packed.getvalue(), set(_parts(out))
+    whole = packed.getvalue()
+    stale = set(_parts(out))
     for number, start in enumerate(range(0, len(whole), PART_BYTES)):
         write_bytes(part := out / f"paper.zip.{number}", whole[start : start + PART_BYTES])
         stale.discard(part)

@@ -24,7 +24,8 @@ from mechicl.training.pretrain import embed_all
 
 IMAGES = "omniglot-images.safetensors"
 _WHOLE_CLASSES = 100
-_EPISODES, _SEED = 2000, 0
+_EPISODES = 2000
+_SEED = 0
 
 _CARD = """# {name}
 
@@ -122,7 +123,8 @@ def departures(config: Config) -> str:
 
 
 def card(name: str, config: Config) -> str:
-    model, changed = load(name), changes(config, "paper-28" if config.joint else "quick")
+    model = load(name)
+    changed = changes(config, "paper-28" if config.joint else "quick")
     if config.encoder:
         changed.pop("encoder_steps", None)
     flags = " ".join(flag_of(key) if value is True else f"{flag_of(key)} {value}" for key, value in changed.items())
@@ -148,7 +150,8 @@ def card(name: str, config: Config) -> str:
 
 
 def ship(run: RunFolder, name: str, step: int | None) -> None:
-    config, shipped = run.read_config(), RunFolder(SHIPPED / name)
+    config = run.read_config()
+    shipped = RunFolder(SHIPPED / name)
     config = replace(config, data="omniglot", encoder=Path(config.encoder).name)
     if step is not None:
         if config.schedule != "inverse-sqrt":

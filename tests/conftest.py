@@ -106,7 +106,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def model(three_layer_run):
     """Three layers of random weights, in which no bias is zero and no gain is one."""
-    model, rng = mechicl.load(three_layer_run), torch.Generator().manual_seed(0)
+    model = mechicl.load(three_layer_run)
+    rng = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if not name.startswith("encoder"):

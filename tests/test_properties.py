@@ -35,7 +35,8 @@ def data_and_config(draw):
     """Noise for pictures, in classes of unequal size, and settings that fit them."""
     counts = torch.tensor(draw(st.lists(st.integers(7, 12), min_size=8, max_size=14)))
     pixels = torch.randint(256, (int(counts.sum()), 16, 16), generator=stream(0), dtype=torch.uint8)
-    architecture, joint = draw(st.sampled_from(["transformer", "lstm", "rnn"])), draw(st.booleans())
+    architecture = draw(st.sampled_from(["transformer", "lstm", "rnn"]))
+    joint = draw(st.booleans())
     values = {
         "classes": st.integers(4, 32),
         "heldout_characters": st.integers(2, 4),
@@ -66,10 +67,12 @@ def data_and_config(draw):
 @settings(max_examples=150)
 @given(data_and_config(), st.sampled_from([*KINDS, "training"]))
 def test_any_valid_config_gives_well_formed_episodes(drawn, kind):
-    characters, config = Characters(*drawn[0]), drawn[1]
+    characters = Characters(*drawn[0])
+    config = drawn[1]
     layout = Layout.plan(config, len(characters.counts))
     counts = images_per_class(characters, layout, config)
-    sampler, rng = Sampler(layout, counts, config), stream(config.seed)
+    sampler = Sampler(layout, counts, config)
+    rng = stream(config.seed)
     if kind == "training":
         batch = sampler.mixture(32, rng, config.p_bursty, config.p_repeat, config.p_relabel)
     else:
@@ -95,14 +98,17 @@ def test_any_valid_config_gives_well_formed_episodes(drawn, kind):
 @settings(max_examples=8)
 @given(data_and_config())
 def test_saving_and_loading_round_trips(drawn):
-    characters, config = Characters(*drawn[0]), drawn[1]
+    characters = Characters(*drawn[0])
+    config = drawn[1]
     with tempfile.TemporaryDirectory() as path:
-        folder, images = RunFolder(Path(path)), RunInputs(config, characters).prepare(CPU)
+        folder = RunFolder(Path(path))
+        images = RunInputs(config, characters).prepare(CPU)
         trainer = Trainer(config, images, CPU)
         trainer.advance()
         folder.write_config(config), images.save(folder.images_file)
         trainer.save_weights(folder.model_file), trainer.save_state(folder.state_file, 0.0)
-        model, restored = mechicl.load(path), Trainer(config, StoredImages.load(folder.images_file), CPU)
+        model = mechicl.load(path)
+        restored = Trainer(config, StoredImages.load(folder.images_file), CPU)
         restored.restore(folder.state_file)
     assert model.config == config
     batch = mechicl.sample_episodes(model, "bursty", 3)
@@ -136,7 +142,8 @@ def logit_difference(model, episodes, answers):
 @settings(max_examples=15)
 @given(st.data(), st.sampled_from(["fast", "plain"]))
 def test_patching_everything_gives_the_clean_run_and_nothing_the_counterfactual(trained, data, method):
-    pairs, graph = pairs_of(trained, data), probes.Graph.of(trained, 17)
+    pairs = pairs_of(trained, data)
+    graph = probes.Graph.of(trained, 17)
     clean, corrupt = (logit_difference(trained, side, pairs.answers) for side in (pairs.clean, pairs.corrupt))
     circuits = {"everything": graph.exists, "nothing": torch.zeros_like(graph.exists)}
     edges = probes.patch_edges(trained, *pairs.arguments, graph, circuits, normalize=False)

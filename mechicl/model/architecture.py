@@ -78,7 +78,10 @@ def initial_weights(config: Config, labels: int, rng: Generator) -> Weights:
     """
     quick = config.init == "quick"
     damping = 0.1 if quick else 1.0
-    d_model, heads, d_head, d_mlp = config.d_model, config.heads, config.d_model // config.heads, config.mlp_width
+    d_model = config.d_model
+    heads = config.heads
+    d_head = config.d_model // config.heads
+    d_mlp = config.mlp_width
 
     def linear(*shape: int, fan_in: int = d_model) -> Tensor:
         return truncated_normal(shape, fan_in**-0.5, rng)
@@ -91,10 +94,12 @@ def initial_weights(config: Config, labels: int, rng: Generator) -> Weights:
         block["attn.W_O"] = linear(heads, d_head, d_model) * (1.0 if layer < 2 else damping)
         if d_mlp:
             block |= {"mlp.b_out": torch.zeros(d_model), "ln2.w": torch.ones(d_model), "ln2.b": torch.zeros(d_model)}
-            block["mlp.W_in"], block["mlp.b_in"] = linear(d_model, d_mlp), torch.zeros(d_mlp)
+            block["mlp.W_in"] = linear(d_model, d_mlp)
+            block["mlp.b_in"] = torch.zeros(d_mlp)
             block["mlp.W_out"] = linear(d_mlp, d_model, fan_in=d_mlp) * damping
         weights |= {f"blocks.{layer}.{name}": value for name, value in block.items()}
-    weights["ln_final.w"], weights["ln_final.b"] = torch.ones(d_model), torch.zeros(d_model)
+    weights["ln_final.w"] = torch.ones(d_model)
+    weights["ln_final.b"] = torch.zeros(d_model)
     copied = config.copy_output or config.tie_output
     weights["unembed.W_U"] = weights["embed.W_E"].T.contiguous() if copied else linear(d_model, labels)
     weights["unembed.b_U"] = torch.zeros(labels)

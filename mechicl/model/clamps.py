@@ -26,7 +26,9 @@ class Clamping:
         labels: Int[Tensor, "n pair"] | None = None,
         classes: Int[Tensor, "n slot"] | None = None,
     ) -> None:
-        self.clamps, self.labels, self.classes = clamps, labels, classes
+        self.clamps = clamps
+        self.labels = labels
+        self.classes = classes
         self._watched: Tensor | None = None
 
     @property
@@ -44,7 +46,8 @@ class Clamping:
 
     def hold(self, layer: int, pattern: Float[Tensor, "n head query key"]) -> Float[Tensor, "n head query key"]:
         for head, ideal in self.ideals(layer, pattern.shape[-1], pattern).items():
-            ideal, pattern = ideal[:, -pattern.shape[2] :], pattern.clone()
+            ideal = ideal[:, -pattern.shape[2] :]
+            pattern = pattern.clone()
             pattern[:, head] = torch.where(ideal.any(dim=-1, keepdim=True), ideal, pattern[:, head])
         return pattern
 

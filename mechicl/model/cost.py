@@ -39,11 +39,13 @@ def _body(config: Config, width: int) -> tuple[int, int]:
     if config.architecture == "transformer":
         return _blocks(config)
     d_model = config.d_model
-    rows, projected = _GATES[config.architecture] * width, 0 if width == d_model else d_model
+    rows = _GATES[config.architecture] * width
+    projected = 0 if width == d_model else d_model
     return rows * (d_model + (2 * config.layers - 1) * width) + projected * width, config.layers * rows + projected
 
 
 def _blocks(config: Config) -> tuple[int, int]:
-    d_model, d_mlp = config.d_model, config.mlp_width
+    d_model = config.d_model
+    d_mlp = config.mlp_width
     vectors = 6 * d_model + (3 * d_model + d_mlp if d_mlp else 0)
     return config.layers * (4 * d_model**2 + 2 * d_model * d_mlp), config.layers * vectors

@@ -58,7 +58,9 @@ class Embed(nn.Module):
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
         self.W_E = nn.Parameter(torch.empty(cfg.d_vocab, cfg.d_model))
-        self.stored, self.added, self.centred = _Table(cfg.d_model), _Table(cfg.d_model), False
+        self.stored = _Table(cfg.d_model)
+        self.added = _Table(cfg.d_model)
+        self.centred = False
         self._encoder: list[Encoder] = []  # In a list, since it is the model's submodule and not this one's.
         self._pixels: Pixels | None = None
         self._pictures: list[Tensor] = []
@@ -77,7 +79,8 @@ class Embed(nn.Module):
         self.stored.grow(count)
         self._pixels, self.stored.made_with = pixels, self._weights()
         if vectors is not None:
-            self.stored.vectors[:], self.stored.known[:] = vectors, True
+            self.stored.vectors[:] = vectors
+            self.stored.known[:] = True
 
     def all_stored(self) -> Float[Tensor, "n d_model"] | None:
         """The data set's vectors under the encoder's present weights, or None if some must still be computed."""
@@ -107,7 +110,8 @@ class Embed(nn.Module):
 
     def encode(self, pictures: Float[Tensor, "n h w"], fast: bool = False) -> Float[Tensor, "n d_model"]:
         """With the running statistics whatever the mode, since an image's vector must not depend on its batch."""
-        [encoder], modes = self._encoder, {part: part.training for part in self._encoder[0].modules()}
+        [encoder] = self._encoder
+        modes = {part: part.training for part in self._encoder[0].modules()}
         try:
             vectors = encode(encoder.eval(), pictures) if fast else encoder.eval()(pictures)
         finally:
@@ -116,11 +120,13 @@ class Embed(nn.Module):
         return self._centre(vectors)
 
     def forward(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
-        tokens, labels = tokens.long(), len(self.W_E)
+        tokens = tokens.long()
+        labels = len(self.W_E)
         vectors = F.embedding(tokens.clamp(max=labels - 1), self.W_E)
         if tokens.is_meta:
             return vectors
-        is_added, images = tokens >= FIRST_ADDED, torch.zeros_like(vectors)
+        is_added = tokens >= FIRST_ADDED
+        images = torch.zeros_like(vectors)
         if (is_stored := (tokens >= labels) & ~is_added).any():
             images[is_stored] = self._look_up(self.stored, tokens[is_stored] - labels, self._pixels)
         if is_added.any():
@@ -139,7 +145,8 @@ class Embed(nn.Module):
         if not table.holds_for(weights := self._weights()):
             if pixels is None:
                 raise MechiclError(_STALE)
-            table.known, table.made_with = torch.zeros_like(table.known), weights
+            table.known = torch.zeros_like(table.known)
+            table.made_with = weights
         if pixels is not None and len(missing := rows[~table.known[rows]].unique()):
             with torch.autocast(rows.device.type, enabled=False):
                 for part in missing.split(256):

@@ -38,14 +38,16 @@ class ConvNorm(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, draw: Draw) -> None:
         super().__init__()
-        self.kernel, self.stride = kernel, stride
+        self.kernel = kernel
+        self.stride = stride
         self.weight = nn.Parameter(draw((outputs, inputs, kernel, kernel), inputs**-0.5 / kernel))
         self.norm = nn.BatchNorm2d(outputs, eps=1e-5, momentum=MOMENTUM)
 
     def forward(self, x: Float[Tensor, "n inputs size size"], groups: int = 0) -> Float[Tensor, "n outputs out out"]:
         before, after = same_padding(x.shape[-1], self.kernel, self.stride)
         if before != after:
-            x, before = F.pad(x, (before, after, before, after)), 0
+            x = F.pad(x, (before, after, before, after))
+            before = 0
         x = F.conv2d(x, self.weight, stride=self.stride, padding=before)
         return self._norm_each(x, groups) if groups and self.training else self.norm(x)
 
@@ -93,7 +95,8 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         draw = partial(truncated_normal, rng=rng, rescaled=init == "quick")
-        self.image_size, self.invert = image_size, invert
+        self.image_size = image_size
+        self.invert = invert
         self.stem = ConvNorm(1, STEM_CHANNELS, 7, 2, draw)
         self.blocks = nn.Sequential()
         inputs = STEM_CHANNELS

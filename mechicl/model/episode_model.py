@@ -21,7 +21,9 @@ from mechicl.task.sampler import Sampler
 
 class EpisodeModel(Tokens, ABC):
     def _add_encoder(self, config: Config) -> None:
-        self.config, self.data_fingerprint, self.steps_trained = config, "", 0
+        self.config = config
+        self.data_fingerprint = ""
+        self.steps_trained = 0
         self.data_format: int | None = None
         self.encoder = Encoder.of(config, Generator())
         self._sampler: Sampler | None = None
@@ -65,7 +67,9 @@ class EpisodeModel(Tokens, ABC):
         self, sampler: Sampler, embeddings: Tensor | None, bank: PixelBank | None, fingerprint: str = ""
     ) -> None:
         """Gives the model its data set. Images without stored embeddings are encoded when first used."""
-        self._sampler, self._bank, self.data_fingerprint = sampler, bank, fingerprint
+        self._sampler = sampler
+        self._bank = bank
+        self.data_fingerprint = fingerprint
         self._numbering = (
             fingerprint,
             hash((sampler.layout.labels, sampler.layout.ranking_seed, *sampler.counts.tolist())),
@@ -119,14 +123,17 @@ class EpisodeModel(Tokens, ABC):
         return interleave(self.embed.encode(images.flatten(0, 1)).unflatten(0, images.shape[:2]), self.embed(labels))
 
     def checked_images(self, images: Any, labels: Any) -> tuple[Float[Tensor, "n slot h w"], Int[Tensor, "n pair"]]:
-        images, labels, pairs = torch.as_tensor(images), torch.as_tensor(labels), self.config.pairs
+        images = torch.as_tensor(images)
+        labels = torch.as_tensor(labels)
+        pairs = self.config.pairs
         if images.ndim != 4 or images.shape[1] != pairs + 1 or not images.numel():
             raise MechiclError(
                 f"Images of shape {list(images.shape)} do not fit: give [n, {pairs + 1}, height, width]."
             )
         if labels.shape not in ((len(images), pairs), (len(images), pairs + 1)) or labels.is_floating_point():
             raise MechiclError(f"These labels do not fit: give integers of shape [{len(images)}, {pairs + 1}].")
-        images, labels = images.to(self.cfg.device, self.cfg.dtype), labels[:, :pairs].to(self.cfg.device, torch.long)
+        images = images.to(self.cfg.device, self.cfg.dtype)
+        labels = labels[:, :pairs].to(self.cfg.device, torch.long)
         if not images.is_meta:
             # Resampling and pixel noise overshoot [0, 1]; the aim is to catch bytes and NaN.
             if not ((images - 0.5).abs() <= 1 + 8 * self.config.noise).all():
@@ -139,5 +146,6 @@ class EpisodeModel(Tokens, ABC):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Every move and cast comes through here, so ``cfg`` follows them all."""
         super()._apply(fn, recurse)
-        self.cfg.device, self.cfg.dtype = str(self.embed.W_E.device), self.embed.W_E.dtype
+        self.cfg.device = str(self.embed.W_E.device)
+        self.cfg.dtype = self.embed.W_E.dtype
         return self

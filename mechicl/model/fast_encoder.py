@@ -45,14 +45,16 @@ def _folded_stem(stem: ConvNorm, images: Float[Tensor, "n size size"]) -> Float[
     padded = F.pad(images, same_padding(images.shape[-1], stem.kernel, stem.stride) * 2)
     windows = padded.unfold(1, stem.kernel, stem.stride).unfold(2, stem.kernel, stem.stride)
     per_chunk = max(1, _POSITIONS_PER_CHUNK // windows.shape[1] ** 2)
-    kernel, norm = stem.weight.flatten(1), stem.norm
+    kernel = stem.weight.flatten(1)
+    norm = stem.norm
     assert norm.running_mean is not None and norm.running_var is not None
     with torch.autocast("cpu", enabled=False):
         mean, variance = (
             _statistics(stem, windows, per_chunk) if stem.training else (norm.running_mean, norm.running_var)
         )
         scale = norm.weight * (variance + norm.eps).rsqrt()
-        folded, bias = (kernel * scale[:, None]).view_as(stem.weight), norm.bias - mean * scale
+        folded = (kernel * scale[:, None]).view_as(stem.weight)
+        bias = norm.bias - mean * scale
     # A one-channel input is both layouts at once, and only the kernel's strides can ask for channels last.
     folded = folded.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
     pooled = torch.cat(
@@ -65,15 +67,18 @@ def _statistics(
     stem: ConvNorm, windows: Float[Tensor, "n row column kernel kernel"], per_chunk: int
 ) -> tuple[Float[Tensor, " channel"], Float[Tensor, " channel"]]:
     """The mean and variance of the convolution's output over the batch. Updates the running averages."""
-    taps, count = stem.kernel**2, windows.shape[:3].numel()
+    taps = stem.kernel**2
+    count = windows.shape[:3].numel()
     # Moments about a typical pixel, since mostly white images would cancel catastrophically about zero.
     origin = windows[..., stem.kernel // 2, stem.kernel // 2].mean()
-    first, second = windows.new_zeros(taps), windows.new_zeros(taps, taps)
+    first = windows.new_zeros(taps)
+    second = windows.new_zeros(taps, taps)
     for part in windows.split(per_chunk):
         patches = part.permute(3, 4, 0, 1, 2).reshape(taps, -1) - origin
         first += patches.sum(dim=1) / count
         second.addmm_(patches, patches.T, alpha=1 / count)
-    kernel, norm = stem.weight.flatten(1), stem.norm
+    kernel = stem.weight.flatten(1)
+    norm = stem.norm
     mean = kernel @ (first + origin)
     variance = einsum(kernel @ (second - first.outer(first)), kernel, "channel tap, channel tap -> channel")
     assert norm.running_mean is not None and norm.running_var is not None and norm.momentum is not None
@@ -93,7 +98,8 @@ def _encode_groups(encoder: Encoder, images: Float[Tensor, "n h w"], groups: int
         if block is encoder.blocks[0]:
             shortcut, narrow = _read_stem(encoder.stem, block, x)
         else:
-            shortcut, narrow = _conv_norm(block.shortcut, x) if block.shortcut else x, _conv_norm(block.narrow, x)
+            shortcut = _conv_norm(block.shortcut, x) if block.shortcut else x
+            narrow = _conv_norm(block.narrow, x)
         x = _conv_norm(block.widen, _conv_norm(block.spatial, narrow.relu_()).relu_()).add_(shortcut).relu_()
     return (rearrange(x.mean(dim=(2, 3)), "group channel n -> (group n) channel") - encoder.centre) * encoder.gain
 
@@ -116,7 +122,9 @@ def _conv_norm(unit: ConvNorm, x: Grouped) -> Grouped:
 
 def _norm(unit: ConvNorm, x: Grouped) -> Grouped:
     """Group norm with one channel to each of its groups is batch norm over each of ours."""
-    groups, channels, norm = len(x), x.shape[1], unit.norm
+    groups = len(x)
+    channels = x.shape[1]
+    norm = unit.norm
     y, mean, inverse_std = torch.native_group_norm(
         x.contiguous(), norm.weight, norm.bias, groups, channels, x.shape[2:].numel(), channels, norm.eps
     )
@@ -143,9 +151,11 @@ def _read_stem(stem: ConvNorm, block: Bottleneck, images: Grouped) -> tuple[Grou
     """The stem, and the two units that read it: the first block's shortcut and its narrowing."""
     assert block.shortcut
     # Moments about a typical pixel, since mostly white images would cancel catastrophically about zero.
-    origin, side = images.mean().item(), -(-images.shape[2] // stem.stride)
+    origin = images.mean().item()
+    side = -(-images.shape[2] // stem.stride)
     patches = [_patches(stem, group, -origin)[0] for group in (images - origin).split(1)]
-    readers, outputs = torch.cat([block.shortcut.weight, block.narrow.weight]).flatten(1), []
+    readers = torch.cat([block.shortcut.weight, block.narrow.weight]).flatten(1)
+    outputs = []
     for part, kernel, bias in zip(patches, *fold_stem(stem, *_moments(patches), origin), strict=True):
         # To the pooling, the images of a group are further channels.
         pooled = max_pool((part.T @ kernel).view(1, side, side, -1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
@@ -169,7 +179,8 @@ def fold_stem(
 ) -> tuple[Float[Tensor, "group tap channel"], Float[Tensor, "group channel"]]:
     """Each group's kernel and bias with its batch norm folded in, from its patches' moments about ``origin``."""
     kernel = stem.weight.flatten(1).T
-    mean, variance = first @ kernel, ((second - first[:, :, None] * first[:, None]) @ kernel * kernel).sum(dim=1)
+    mean = first @ kernel
+    variance = ((second - first[:, :, None] * first[:, None]) @ kernel * kernel).sum(dim=1)
     stem.track(mean + origin * kernel.sum(dim=0), variance)
     scale = stem.norm.weight * (variance + stem.norm.eps).rsqrt()
     return (kernel * scale[:, None]).contiguous(), stem.norm.bias - mean * scale

@@ -8,7 +8,8 @@ from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights, prefixed, under
 from mechicl.model.encoder import GROUPS
 
-_D_MODEL, _HEADS = PRESETS["paper"].d_model, PRESETS["paper"].heads
+_D_MODEL = PRESETS["paper"].d_model
+_HEADS = PRESETS["paper"].heads
 _D_HEAD = _D_MODEL // _HEADS
 _RESNET = "input_embedder/simple_res_net/~/"
 

@@ -117,10 +117,12 @@ class HookedModel(Transformer, EpisodeModel):
         return loss if return_type == "loss" else (output, loss)
 
     def _clamping(self, tokens: Any, labels: Tensor | None = None) -> Clamping:
-        clamps, classes = self.config.clamps, None
+        clamps = self.config.clamps
+        classes = None
         if tokens is not None and (clamps or self._clamped_points):
             tokens = self.to_tokens(tokens)
-            images, labels = tokens[:, ::2], tokens[:, 1::2] if self._are_labels(tokens[:, 1::2]) else None
+            images = tokens[:, ::2]
+            labels = tokens[:, 1::2] if self._are_labels(tokens[:, 1::2]) else None
             if ((images >= self.cfg.d_vocab) & (images < self.embed.size)).all():
                 classes = self.sampler.classes_of(images)
         return self._announce(Clamping(clamps, labels, classes))
@@ -135,7 +137,8 @@ class HookedModel(Transformer, EpisodeModel):
         if logits.ndim != 3:
             raise MechiclError(f"Logits of shape {list(logits.shape)} do not fit: give [batch, pos, label].")
         if answers is not None:
-            right, n = torch.as_tensor(answers).to(logits.device, torch.long), len(logits)
+            right = torch.as_tensor(answers).to(logits.device, torch.long)
+            n = len(logits)
             if right.shape not in ((n,), (n, 1), (n, 2)) and not (n == 1 and right.shape in ((), (2,))):
                 raise MechiclError(f"Answers of shape {list(right.shape)} do not fit: give [{n}] or [{n}, 2].")
             right = right.reshape(n, -1)[:, :1]

@@ -24,7 +24,8 @@ class ReadOnly(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         subject = args[0] if args else kwargs.get("tensor")
         in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
         writes = in_place or name == "__setitem__" or func == Tensor.data.__set__  # type: ignore[attr-defined]

@@ -44,7 +44,9 @@ class Recurrent(nn.Module):
 
     def __init__(self, config: Config, labels: int, rng: Generator) -> None:
         super().__init__()
-        shared, width, d_model = initial_weights(config, labels, rng), hidden_width(config), config.d_model
+        shared = initial_weights(config, labels, rng)
+        width = hidden_width(config)
+        d_model = config.d_model
         for name, stored in _SHARED.items():
             self.register_parameter(name, nn.Parameter(shared[stored]))
         self.register_buffer("W_pos", sinusoids(config.positions, d_model), persistent=False)

@@ -122,7 +122,8 @@ def sample_pairs(
         raise MechiclError(f"There is no counterfactual {counterfactual!r}: use one of {', '.join(COUNTERFACTUALS)}.")
     if to_ranks is not None and counterfactual != "change-rank":
         raise MechiclError(f"Only change-rank moves the labels to other ranks: leave them out for {counterfactual}.")
-    sampler, device = _sampler_of(model), model.cfg.device
+    sampler = _sampler_of(model)
+    device = model.cfg.device
     rng = stream(seed, "pairs", device=device)
     if counterfactual not in OF_TRAINING_CLASSES:
         if class_ranks is not None:
@@ -189,8 +190,6 @@ def _training_classes(layout: Layout, name: str, label_ranks: LabelRanks | None,
                 f"In {name} the classes bring their own labels: give class ranks or label ranks, not both."
             )
         return layout.classes_at(class_ranks)
-    labels, each = (
-        layout.labels_at(layout.commonest_ranks() if label_ranks is None else label_ranks),
-        layout.labels_per_class,
-    )
+    labels = layout.labels_at(layout.commonest_ranks() if label_ranks is None else label_ranks)
+    each = layout.labels_per_class
     return range(labels[0] // each, labels[-1] // each + 1)

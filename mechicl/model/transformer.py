@@ -49,8 +49,11 @@ class PosEmbed(nn.Module):
 class LayerNorm(nn.Module):
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
-        self.eps, self.w, self.b = cfg.eps, _empty(cfg.d_model), _empty(cfg.d_model)
-        self.hook_scale, self.hook_normalized = HookPoint(), HookPoint()
+        self.eps = cfg.eps
+        self.w = _empty(cfg.d_model)
+        self.b = _empty(cfg.d_model)
+        self.hook_scale = HookPoint()
+        self.hook_normalized = HookPoint()
 
     def forward(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         x = x - x.mean(dim=-1, keepdim=True)
@@ -61,14 +64,22 @@ class LayerNorm(nn.Module):
 class Attention(nn.Module):
     def __init__(self, cfg: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.cfg, self.layer = cfg, layer
+        self.cfg = cfg
+        self.layer = layer
         self.W_Q, self.W_K, self.W_V = (_empty(cfg.n_heads, cfg.d_model, cfg.d_head) for _ in range(3))
         self.b_Q, self.b_K, self.b_V = (_empty(cfg.n_heads, cfg.d_head) for _ in range(3))
-        self.W_O, self.b_O = _empty(cfg.n_heads, cfg.d_head, cfg.d_model), _empty(cfg.d_model)
-        self.hook_q_input, self.hook_k_input, self.hook_v_input = HookPoint(), HookPoint(), HookPoint()
-        self.hook_q, self.hook_k, self.hook_v = HookPoint(), HookPoint(), HookPoint()
-        self.hook_attn_scores, self.hook_pattern = HookPoint(), HookPoint()
-        self.hook_z, self.hook_result = HookPoint(), HookPoint()
+        self.W_O = _empty(cfg.n_heads, cfg.d_head, cfg.d_model)
+        self.b_O = _empty(cfg.d_model)
+        self.hook_q_input = HookPoint()
+        self.hook_k_input = HookPoint()
+        self.hook_v_input = HookPoint()
+        self.hook_q = HookPoint()
+        self.hook_k = HookPoint()
+        self.hook_v = HookPoint()
+        self.hook_attn_scores = HookPoint()
+        self.hook_pattern = HookPoint()
+        self.hook_z = HookPoint()
+        self.hook_result = HookPoint()
 
     @property
     def OV(self) -> FactoredMatrix:
@@ -104,9 +115,12 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
-        self.W_in, self.b_in = _empty(cfg.d_model, cfg.d_mlp), _empty(cfg.d_mlp)
-        self.W_out, self.b_out = _empty(cfg.d_mlp, cfg.d_model), _empty(cfg.d_model)
-        self.hook_pre, self.hook_post = HookPoint(), HookPoint()
+        self.W_in = _empty(cfg.d_model, cfg.d_mlp)
+        self.b_in = _empty(cfg.d_mlp)
+        self.W_out = _empty(cfg.d_mlp, cfg.d_model)
+        self.b_out = _empty(cfg.d_model)
+        self.hook_pre = HookPoint()
+        self.hook_post = HookPoint()
 
     def forward(self, x: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]:
         pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
@@ -119,16 +133,23 @@ class Block(nn.Module):
     def __init__(self, cfg: ModelConfig, layer: int) -> None:
         super().__init__()
         self.cfg = cfg
-        self.ln1, self.attn = LayerNorm(cfg), Attention(cfg, layer)
+        self.ln1 = LayerNorm(cfg)
+        self.attn = Attention(cfg, layer)
         if not cfg.attn_only:
-            self.ln2, self.mlp = LayerNorm(cfg), MLP(cfg)
-        self.hook_resid_pre, self.hook_resid_mid, self.hook_resid_post = HookPoint(), HookPoint(), HookPoint()
+            self.ln2 = LayerNorm(cfg)
+            self.mlp = MLP(cfg)
+        self.hook_resid_pre = HookPoint()
+        self.hook_resid_mid = HookPoint()
+        self.hook_resid_post = HookPoint()
         self.hook_attn_out = HookPoint()
         if not cfg.attn_only:
-            self.hook_mlp_in, self.hook_mlp_out = HookPoint(), HookPoint()
+            self.hook_mlp_in = HookPoint()
+            self.hook_mlp_out = HookPoint()
         self.hook_attn_in = HookPoint()
         # HookedTransformer had the per-head inputs on the block, and TransformerLens 4 looks for them on `attn`.
-        self.hook_q_input, self.hook_k_input, self.hook_v_input = HookPoint(), HookPoint(), HookPoint()
+        self.hook_q_input = HookPoint()
+        self.hook_k_input = HookPoint()
+        self.hook_v_input = HookPoint()
 
     def forward(
         self, x: Float[Tensor, "batch pos d_model"], clamping: Clamping = FREE
@@ -155,7 +176,8 @@ class Block(nn.Module):
 class Unembed(nn.Module):
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
-        self.W_U, self.b_U = _empty(cfg.d_model, cfg.d_vocab), _empty(cfg.d_vocab)
+        self.W_U = _empty(cfg.d_model, cfg.d_vocab)
+        self.b_U = _empty(cfg.d_vocab)
 
     def forward(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch label"]:
         return F.linear(x, self.W_U.T, self.b_U)
@@ -165,10 +187,13 @@ class Transformer(HookedRootModule):
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
         self.cfg = cfg
-        self.embed, self.hook_embed = Embed(cfg), HookPoint()
-        self.pos_embed, self.hook_pos_embed = PosEmbed(cfg), HookPoint()
+        self.embed = Embed(cfg)
+        self.hook_embed = HookPoint()
+        self.pos_embed = PosEmbed(cfg)
+        self.hook_pos_embed = HookPoint()
         self.blocks = nn.ModuleList(Block(cfg, layer) for layer in range(cfg.n_layers))
-        self.ln_final, self.unembed = LayerNorm(cfg), Unembed(cfg)
+        self.ln_final = LayerNorm(cfg)
+        self.unembed = Unembed(cfg)
         self._clamped_points: list[str] = []
 
     def add_clamp(self, name: str, clamp: Callable[..., Tensor | None]) -> None:

@@ -27,8 +27,10 @@ def write_export(model: HookedModel, out: Path, episodes: int, seed: int) -> Non
         raise MechiclError(f"A TransformerLens model cannot hold the clamp {model.config.clamp}: {LIFT}.")
     check_writable(out, folder=True)
     (target := RunFolder(out)).require_unused("--out folder")
-    cfg, layout = model.cfg, model.sampler.layout
-    tokens, rows = torch.arange(model.embed.size, device=cfg.device), []
+    cfg = model.cfg
+    layout = model.sampler.layout
+    tokens = torch.arange(model.embed.size, device=cfg.device)
+    rows = []
     with progress("Embedding the images", len(tokens)) as advance:
         for part in tokens.split(4096):
             rows.append(model.token_vectors(part))

@@ -114,11 +114,13 @@ class RunFolder:
 
     def write_classes(self, names: Sequence[str], layout: Layout) -> None:
         """For the user to read: which folder each class shows, and under which output."""
-        ids, table = torch.arange(layout.classes), csv.writer(text := io.StringIO(), lineterminator="\n")
+        ids = torch.arange(layout.classes)
+        table = csv.writer(text := io.StringIO(), lineterminator="\n")
         table.writerow(["format", "class", "label", "folder", "transform", "held_out"])
         rows = torch.stack([ids, layout.character_of(ids), layout.transform_of(ids)], dim=1)
         for index, character, transform in rows.tolist():
-            label, held_out = index * layout.labels_per_class, index in layout.heldout
+            label = index * layout.labels_per_class
+            held_out = index in layout.heldout
             table.writerow([FORMAT, index, label, as_text(names[character]), transform, held_out])
         write_bytes(self.path / "classes.csv", text.getvalue().encode(errors="replace"))
 

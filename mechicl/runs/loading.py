@@ -59,7 +59,8 @@ def load(
         >>> mechicl.load("omniglot-zipf", fold_ln=True).cfg.n_layers
         12
     """
-    target, model = resolve_device(device), _open(checkpoint, step, data, clamps)
+    target = resolve_device(device)
+    model = _open(checkpoint, step, data, clamps)
     if any(steps := (fold_ln, center_writing_weights, center_unembed, fold_value_biases)):
         model.process_weights_(*steps)
     return model.to(target)
@@ -69,7 +70,8 @@ def _open(
     checkpoint: str | os.PathLike[str], step: int | None, data: str | os.PathLike[str] | None, clamps: bool
 ) -> HookedModel:
     check_names_a_checkpoint(checkpoint)
-    name, path = str(checkpoint), Path(checkpoint).expanduser()
+    name = str(checkpoint)
+    path = Path(checkpoint).expanduser()
     if path.suffix == ".npz" and path.is_file():
         if step is not None or data is not None:
             raise MechiclError(
@@ -107,7 +109,8 @@ def model_of(stored: Checkpoint, name: str) -> HookedModel:
 
 
 def assemble(weights: Weights, config: Config, images: StoredImages, name: str) -> HookedModel:
-    model, layout = build(weights, config, name), images.layout(config)
+    model = build(weights, config, name)
+    layout = images.layout(config)
     if (layout.classes, layout.labels) != (len(images.counts), model.cfg.d_vocab):
         raise MechiclError(f"The files of {name} disagree about its classes: restore its config.json from a copy.")
     model.attach_images(

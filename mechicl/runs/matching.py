@@ -23,7 +23,8 @@ def origin(config: Config, images: StoredImages) -> dict[str, Any]:
 
 def read_matching(folder: RunFolder) -> tuple[Config, StoredImages]:
     """The run's settings and images, checked against its state and its first snapshot where it has them."""
-    config, images = folder.read_config(), folder.read_images()
+    config = folder.read_config()
+    images = folder.read_images()
     encoder, notes = read_some(folder.state_file, "network.encoder.")
     check_origin(folder, config, images, notes)
     if config.joint:

@@ -44,7 +44,8 @@ def save(model: EpisodeModel, folder: str | os.PathLike[str]) -> None:
         raise MechiclError(
             f"{model.cfg.model_name} does not record its classes, which a checkpoint needs: keep its file."
         )
-    target, config = RunFolder(as_path(folder)), model.config
+    target = RunFolder(as_path(folder))
+    config = model.config
     weights = {name: _plain(value) for name, value in model._weights().items()}
     _check(model, weights)
     if not (code := _plain(model._position_code)).equal(
@@ -87,7 +88,9 @@ def _check(model: EpisodeModel, weights: Weights) -> None:
 
 def _images(model: EpisodeModel, encoder: Weights) -> StoredImages:
     """The encoder's outputs where they are all at hand, and the pixels where they are not or its run stored them."""
-    vectors, characters, sampler = model.embed.all_stored(), model._characters, model.sampler
+    vectors = model.embed.all_stored()
+    characters = model._characters
+    sampler = model.sampler
     if vectors is not None:
         vectors = _plain(vectors)
         vectors = vectors.half() if vectors.half().float().equal(vectors) else vectors

@@ -68,7 +68,8 @@ def read_some(path: Path, prefix: str) -> tuple[dict[str, Tensor], dict[str, Any
     """The notes, and the tensors whose names start so, unchecked. A missing or damaged file gives nothing."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            names, notes = file.keys(), json.loads(file.metadata()["mechicl"])["notes"]
+            names = file.keys()
+            notes = json.loads(file.metadata()["mechicl"])["notes"]
             return {
                 name.removeprefix(prefix): file.get_tensor(name) for name in names if name.startswith(prefix)
             }, notes

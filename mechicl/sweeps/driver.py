@@ -50,7 +50,8 @@ def fit_to_data(runs: list[Run], store: Store) -> list[Run]:
     for run in runs:
         require_choice_of_clamps(run.config, "clamp" in run.given)
         by_source[store.characters_file(run.config)].append(run)
-    notices, configs = [], {}
+    notices = []
+    configs = {}
     for group in by_source.values():
         store.require_same_data(group[0].config)
         characters = store.characters(group[0].config)
@@ -96,14 +97,18 @@ def _complete(runs: list[Run], store: Store, executor: Executor, results: Path) 
     def steps_left() -> int:
         return sum(run.config.steps - store.step(key) for key, run in pending.items())
 
-    signals, failed, total, done = list[int](), {}, steps_left(), 0
+    signals = list[int]()
+    failed = {}
+    total = steps_left()
+    done = 0
     began = counted = time.monotonic()
     with on_signals(signals.append), progress("Sweeping", total) as advance:
         executor.submit(configs)
         while pending and not signals:
             ended = pending.keys() - executor.unfinished()
             for key in sorted(ended):
-                run, summary = pending.pop(key), store.summary(key)
+                run = pending.pop(key)
+                summary = store.summary(key)
                 if summary is None:
                     error = store.error_file(key)
                     cause = error.read_text("utf-8") if error.exists() else "Its job was killed or cancelled."
@@ -113,7 +118,9 @@ def _complete(runs: list[Run], store: Store, executor: Executor, results: Path) 
             if ended:
                 record(runs, store, results)
             if pending and (ended or time.monotonic() - counted > _SECONDS_BETWEEN_COUNTS):
-                before, done, counted = done, total - steps_left(), time.monotonic()
+                before = done
+                done = total - steps_left()
+                counted = time.monotonic()
                 advance(done - before)
                 remaining = tqdm.format_meter(done, total, counted - began, bar_format="{remaining}")
                 say(f"  {len(pending)} to go; time left: {remaining}")

@@ -86,7 +86,8 @@ class Local:
             # submitit's controller inherits this. On Ctrl-C it would kill the job before the job could save.
             previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
             try:
-                self.jobs[key], self.slots[slot] = self.executor.submit(job), key
+                self.jobs[key] = self.executor.submit(job)
+                self.slots[slot] = key
             finally:
                 signal.signal(signal.SIGINT, previous)
         return {*self.waiting, *self.slots.values()}
@@ -110,7 +111,9 @@ class Slurm:
     def __init__(self, store: Store, options: Options, workers: int | None, flags: Mapping[str, str]) -> None:
         if not (shutil.which("sbatch") and shutil.which("squeue")):
             raise MechiclError("--executor slurm needs sbatch and squeue: run it on a login node, or leave it out.")
-        self.store, self.options, self.workers = store, options, workers
+        self.store = store
+        self.options = options
+        self.workers = workers
         self.flags = _SLURM_DEFAULTS | dict(flags)
         if self.flags.keys() & {"mem-per-cpu", "mem-per-gpu"} and "mem" not in flags:
             del self.flags["mem"]
@@ -119,7 +122,8 @@ class Slurm:
                 unit = "minutes" if name == "time" else "cores"
                 raise MechiclError(f"--slurm {name}={self.flags[name]} is not a number of {unit}: give a whole one.")
         self.ids: dict[str, str] = {}
-        self._queue, self._asked = self._ask(), time.monotonic()
+        self._queue = self._ask()
+        self._asked = time.monotonic()
 
     def check(self, configs: list[Config]) -> None:
         """The nodes' memory is not known here."""
@@ -131,7 +135,8 @@ class Slurm:
         if not (new := [key for key in configs if key not in self.ids]):
             return
         flags = dict(self.flags)
-        minutes, cores = int(flags.pop("time")), int(flags.pop("cpus-per-task"))
+        minutes = int(flags.pop("time"))
+        cores = int(flags.pop("cpus-per-task"))
         executor = submitit.SlurmExecutor(self.store.logs, max_num_timeout=1000)
         executor.update_parameters(
             job_name="mechicl",

@@ -34,7 +34,8 @@ from mechicl.training.options import Options
 from mechicl.training.run import Diverged, resume
 from mechicl.training.trainer import Trainer
 
-_WAIT_FOR_SLURM, _WAIT_FOR_RUN = 120, 60
+_WAIT_FOR_SLURM = 120
+_WAIT_FOR_RUN = 60
 _MORE_EPISODES = 4
 
 
@@ -58,7 +59,8 @@ class Job:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus
         keep_freed_memory()
         torch.set_num_threads(self.threads)
-        key, timed_out = key_of(self.config), []
+        key = key_of(self.config)
+        timed_out = []
 
         def stop(number: int) -> None:
             raise Stopped("Stopped.", number)
@@ -92,7 +94,8 @@ class Job:
         return DelayedSubmission(self)
 
     def _train(self, key: str) -> None:
-        folder, device = self.store.folder(key), resolve_device(self.options.device)
+        folder = self.store.folder(key)
+        device = resolve_device(self.options.device)
         images = self.store.images_file(self.config, device)
         if not folder.config_file.exists():
             folder.path.mkdir(exist_ok=True)

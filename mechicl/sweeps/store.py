@@ -24,16 +24,43 @@ from mechicl.training.settings import SCHEDULE
 _SECONDS_TO_PREPARE = 2 * 3600
 # What a stage does not depend on. A setting that is missing here costs time, but cannot mix up two runs' inputs.
 _AFTER_IMAGES = (
-    *("p_bursty", "alpha", "labels_per_class", "supports", "cycle_ranks", "p_repeat", "p_relabel"),
-    *("architecture", "match_parameters", "layers", "heads", "mlp_width", "pairs", "norm_episodes", "copy_output"),
-    *("tie_output", "freeze", "weight_decay", "decay_on", "reset_labels_every", "reset_labels_share", "clamp"),
+    "p_bursty",
+    "alpha",
+    "labels_per_class",
+    "supports",
+    "cycle_ranks",
+    "p_repeat",
+    "p_relabel",
+    "architecture",
+    "match_parameters",
+    "layers",
+    "heads",
+    "mlp_width",
+    "pairs",
+    "norm_episodes",
+    "copy_output",
+    "tie_output",
+    "freeze",
+    "weight_decay",
+    "decay_on",
+    "reset_labels_every",
+    "reset_labels_share",
+    "clamp",
     *SCHEDULE,
 )
 _AFTER_ENCODER = (*_AFTER_IMAGES, "classes", "ranking_seed", "noise_draws")
 _AFTER_READING = (
     *_AFTER_ENCODER,
-    *("heldout_characters", "noise", "invert", "encoder_steps", "encoder_channels", "joint", "init", "seed"),
-    *("d_model", "init_step"),
+    "heldout_characters",
+    "noise",
+    "invert",
+    "encoder_steps",
+    "encoder_channels",
+    "joint",
+    "init",
+    "seed",
+    "d_model",
+    "init_step",
 )
 
 

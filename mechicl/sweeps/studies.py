@@ -8,7 +8,8 @@ from typing import Any
 from mechicl.config import PRESETS, Config
 from mechicl.sweeps.conditions import CURE_ARMS, CURE_PAPER_ARMS, THE_CURE, Settings, copy_episodes
 
-_SEARCH_RATES, _SEARCH_WARMUPS = (1e-5, 0.1), (1, 10_000)
+_SEARCH_RATES = (1e-5, 0.1)
+_SEARCH_WARMUPS = (1, 10_000)
 # The recipe of omniglot-paper-28.
 _PAPER_28 = {name: value for name, value in asdict(PRESETS["paper-28"]).items() if value != getattr(Config, name)}
 _PAPER_28 |= {"heldout_characters": 23, "layers": 2, "steps": 10_000, "learning_rate": 2e-3}
@@ -42,9 +43,11 @@ def recipe(preset: str) -> Settings:
 
 def studies(preset: str) -> dict[str, Study]:
     """By name, at the preset's scale."""
-    quick, smoke = preset == "quick", preset == "smoke"
+    quick = preset == "quick"
+    smoke = preset == "smoke"
     few, some, many = (16, 64, 128) if smoke else (100, 1600, 12_800)
-    even, skewed = {"classes": some, "alpha": 0.0}, {"classes": many}
+    even = {"classes": some, "alpha": 0.0}
+    skewed = {"classes": many}
     short = {"steps": 3000} if quick else {}
     # For the studies in which conditions need encoders of their own.
     brief_encoder = {"encoder_steps": 500} if quick else {}

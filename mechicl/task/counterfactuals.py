@@ -59,13 +59,18 @@ def counterfactual_of(
     if name == "change-rank":
         band = sampler.layout.labels_at(to_ranks or sampler.layout.rarest_ranks())
         return clean.relabelled(sampler.two_of(band, len(clean), rng, "labels"))
-    images, classes, labels = clean.tokens[:, ::2], clean.classes, clean.labels
-    pairs, slot = sampler.pairs, sampler.own
-    matches, is_query = classes == classes[:, -1:], slot == pairs
+    images = clean.tokens[:, ::2]
+    classes = clean.classes
+    labels = clean.labels
+    pairs = sampler.pairs
+    slot = sampler.own
+    matches = classes == classes[:, -1:]
+    is_query = slot == pairs
     # Slots in the order: those of the other class, those of the query's, the query.
     order = matches.int().argsort(dim=1, stable=True)
     both_classes = classes.gather(1, order[:, ::pairs])
-    other_class, other_label = both_classes[:, :1], labels.gather(1, order[:, :1])
+    other_class = both_classes[:, :1]
+    other_label = labels.gather(1, order[:, :1])
 
     def unused_image(of: Int[Tensor, "n 1"]) -> Int[Tensor, "n 1"]:
         spare = sampler.images(of.expand(-1, images_needed(pairs)), rng)
@@ -78,13 +83,15 @@ def counterfactual_of(
         alone = (places >= torch.where(slot < others, pairs, others)) & ~is_query
         partner = order.scatter(1, order, order.gather(1, torch.where(alone | is_query, slot, places)))
         classes = torch.where(is_query, classes, torch.where(matches, other_class, both_classes[:, 1:]))
-        images, labels = images.gather(1, partner), torch.where(is_query, other_label, labels)
+        images = images.gather(1, partner)
+        labels = torch.where(is_query, other_label, labels)
         if pairs % 2:
             alone = alone.scatter(1, order, alone)
             images = torch.where(alone, unused_image((classes * alone).sum(dim=1, keepdim=True)), images)
     elif name == "swap-query":
         images = torch.where(is_query, unused_image(other_class), images)
-        classes, labels = torch.where(is_query, other_class, classes), torch.where(is_query, other_label, labels)
+        classes = torch.where(is_query, other_class, classes)
+        labels = torch.where(is_query, other_label, labels)
     else:
         if len(sampler.layout.heldout) < 3:
             raise MechiclError("remove-support needs a third held-out class: train with more --heldout-characters.")

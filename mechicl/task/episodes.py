@@ -50,7 +50,8 @@ class Episodes:
     @property
     def answers(self) -> Int[Tensor, "*episode 2"]:
         """The right label, and the first other label of the context: in an ICL episode, the only other one."""
-        right, context = self.labels[..., -1:], self.labels[..., :-1]
+        right = self.labels[..., -1:]
+        context = self.labels[..., :-1]
         differs = context != right
         if not differs.is_meta and not differs.any(dim=-1).all():
             raise MechiclError("Some of these episodes show one label only, so have no wrong one: use 'icl' episodes.")

@@ -29,7 +29,8 @@ def score(logits: Float[Tensor, "episode label"], episodes: Episodes, labels_per
 
     For IWL episodes, pass ``labels_per_class``: nothing there says which of a class's labels holds, so any is right.
     """
-    answers, top = episodes.answers, logits.argmax(dim=1)
+    answers = episodes.answers
+    top = logits.argmax(dim=1)
     right, wrong = logits.gather(1, answers).unbind(dim=1)
     full = top // labels_per_class == answers[:, 0] // labels_per_class
     return Scores(right > wrong, full, torch.all(episodes.labels[:, :-1] != top[:, None], dim=1))

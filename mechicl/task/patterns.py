@@ -19,7 +19,8 @@ def position_groups(
     device: torch.device | str = "cpu", length: int = POSITIONS
 ) -> dict[str, Bool[Tensor, " position"]]:
     position = torch.arange(length, device=device)
-    query, label = position == length - 1, position % 2 == 1
+    query = position == length - 1
+    label = position % 2 == 1
     return {"image": ~label & ~query, "label": label, "query": query}
 
 
@@ -27,7 +28,8 @@ def pattern_masks(
     episodes: Episodes, pattern: str
 ) -> tuple[Bool[Tensor, "*episode query key"], Bool[Tensor, "query key"]]:
     """The targets and the candidates of one of ``PATTERNS``. The tokens may be just the start of their episodes."""
-    tokens, length = episodes.tokens, episodes.tokens.shape[1]
+    tokens = episodes.tokens
+    length = episodes.tokens.shape[1]
     slots = (length + 1) // 2
     whole = length % 2 == 1 and length > 1 and slots <= episodes.classes.shape[1]
     if not whole or not (tokens.is_meta or tokens[:, 1::2].equal(episodes.labels[:, : slots - 1])):

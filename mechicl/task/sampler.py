@@ -50,11 +50,14 @@ class Sampler(nn.Module):
 
     def __init__(self, layout: Layout, counts: Int[Tensor, " class"], config: Config) -> None:
         super().__init__()
-        self.layout, self.config, self.max_images = layout, config, int(counts.max())
+        self.layout = layout
+        self.config = config
+        self.max_images = int(counts.max())
         mass = (torch.arange(layout.trained, 0, -1, dtype=torch.float64) ** -config.alpha).cumsum(0)
         thresholds = (mass[:-1] / mass[-1] * _RESOLUTION).long()
         buffers = {"counts": counts, "starts": first_ids(counts) + layout.labels, "thresholds": thresholds}
-        self.pairs, self.burst = config.pairs, min(_BURST, config.pairs // 2)
+        self.pairs = config.pairs
+        self.burst = min(_BURST, config.pairs // 2)
         patterns = _patterns(self.pairs, self.burst, config.supports)
         self.longest_arc = int(_RESOLUTION / mass[-1]) + _RESOLUTION // 10**9
         for name, value in (buffers | {name: torch.tensor(slots) for name, slots in patterns.items()}).items():
@@ -137,11 +140,13 @@ class Sampler(nn.Module):
         """
         draws = self._zipf((n, self.pairs + 1), rng)
         bursty = self._coin(p_bursty, n, rng)
-        pattern, source = self.bursty_class, draws
+        pattern = self.bursty_class
+        source = draws
         if supports := self.config.supports:
             different = max(slot_pattern(supports, self.pairs)) + 1
             points = spaced_points(n, different, self.longest_arc, _RESOLUTION, rng, self.device)
-            pattern, source = self.exact_class, torch.searchsorted(self.thresholds, points, right=True)
+            pattern = self.exact_class
+            source = torch.searchsorted(self.thresholds, points, right=True)
         classes = torch.where(bursty, source[:, pattern], draws)
         if shift is not None:
             classes = (classes + shift) % self.layout.trained
@@ -201,7 +206,8 @@ class Sampler(nn.Module):
         else:
             pair = self.two_of(classes, n, rng, "classes")
         slots = self._shared_out(n, 2, self.pairs, rng)
-        shown, named = pair.gather(1, slots), self._labels(pair.flip(1) if flipped else pair, rng).gather(1, slots)
+        shown = pair.gather(1, slots)
+        named = self._labels(pair.flip(1) if flipped else pair, rng).gather(1, slots)
         if not flipped:
             if len(trained) < 4:
                 raise MechiclError("A label_only episode needs four training classes: train with more --classes.")

@@ -49,7 +49,8 @@ def _entries(network: Network, parts: list[Part], matrices: bool) -> dict[nn.Par
     if not parts:
         return {}
     # A copy's named views show where each weight lies among the fused parameters.
-    transformer, encoder = deepcopy(network.transformer), deepcopy(network.encoder)
+    transformer = deepcopy(network.transformer)
+    encoder = deepcopy(network.encoder)
     views = transformer.weights() | prefixed("encoder.", dict(encoder.named_parameters()))
     for view in views.values():
         view.zero_()

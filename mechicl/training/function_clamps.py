@@ -30,7 +30,8 @@ class HookedRunner(Transformer):
         self.to(device)
         for name, clamp in clamps:
             self.add_clamp(name, clamp)
-        rng, shape = stream(0, "trial"), (config.batch_size, config.pairs + 1)
+        rng = stream(0, "trial")
+        shape = (config.batch_size, config.pairs + 1)
         weights = {name: value.to(device) for name, value in initial_weights(config, labels, rng).items()}
         # Each episode repeats a few classes, as a bursty one does.
         few = torch.randint(labels, (shape[0], 3), generator=rng)

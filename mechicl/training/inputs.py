@@ -35,7 +35,8 @@ class RunInputs:
             check_start(start := read_start(config), config, self.layout)
             self.borrowed = under("encoder.", start.weights)
             self.notices = start_notices(start, config, self.layout, self.characters)
-        needed, fewest = images_needed(config.pairs), min(int(self.characters.counts.min()), config.exemplars)
+        needed = images_needed(config.pairs)
+        fewest = min(int(self.characters.counts.min()), config.exemplars)
         if 1 < fewest < needed:
             raise MechiclError(
                 f"--pairs {config.pairs} needs {needed} images of each class, or an ICL episode would show its own "
@@ -60,7 +61,9 @@ class RunInputs:
 
     def prepare(self, device: torch.device, weights: Weights | None = None) -> StoredImages:
         """``weights`` are what ``encoder`` returned, for a caller that has kept them."""
-        config, characters, weights = self.config, self.characters, weights or self.encoder(device)
+        config = self.config
+        characters = self.characters
+        weights = weights or self.encoder(device)
         embeddings = None
         if not config.trains_on_pixels:
             (encoder := self._new_encoder(device)).load_state_dict(weights)

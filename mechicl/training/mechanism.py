@@ -22,7 +22,9 @@ def best_head(scores: Float[Tensor, "n layer head"]) -> float:
 
 def logit_parts(weights: Weights, passed: Trace, episodes: Episodes) -> Float[Tensor, "n 3"]:
     """The right label's logit less the mean logit: what the heads add to it directly, what the MLPs add, and all."""
-    right, W_U, b_U = episodes.labels[:, -1], weights["unembed.W_U"], weights["unembed.b_U"]
+    right = episodes.labels[:, -1]
+    W_U = weights["unembed.W_U"]
+    b_U = weights["unembed.b_U"]
     output = W_U.T[right] - W_U.mean(dim=1)
     parts = torch.stack([passed.heads, passed.mlps, passed.stream], dim=1)
     scale = (passed.stream.var(dim=1, correction=0, keepdim=True) + EPS).sqrt()

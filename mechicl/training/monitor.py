@@ -50,7 +50,8 @@ def accuracies(network: Network, sampler: Sampler, name: str, evaluation: Evalua
 
 def _mechanism(network: Network, sampler: Sampler, episodes: int) -> dict[str, float]:
     """The best heads' scores on ICL episodes, and who writes the answer on bursty ones, where both strategies work."""
-    rng, weights = stream(network.config.seed, "monitor", "mechanism", device=sampler.device), network.weights()
+    rng = stream(network.config.seed, "monitor", "mechanism", device=sampler.device)
+    weights = network.weights()
 
     def traces(kind: str, ranks: Ranks | None) -> Iterator[tuple[Trace, Episodes]]:
         for part in sampler.sample(kind, episodes, rng, ranks).split(BATCH):

@@ -47,8 +47,11 @@ class Network(nn.Module):
         self.clamps = config.clamps
         # Past Module's own way of assigning, which would store the runner's stand-in weights as the network's.
         vars(self).update(runner=runner)
-        self.config, self.layout, self.bf16 = config, images.layout(config), bf16
-        labels, rng = self.layout.labels, stream(config.seed, "transformer")
+        self.config = config
+        self.layout = images.layout(config)
+        self.bf16 = bf16
+        labels = self.layout.labels
+        rng = stream(config.seed, "transformer")
         self.transformer = (
             FastTransformer(initial_weights(config, labels, rng), config.layers, config.positions, config.tie_output)
             if config.architecture == "transformer"
@@ -83,14 +86,16 @@ class Network(nn.Module):
         with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
             if not self.clamped:
                 return self.transformer(self.vectors(images), labels).float()
-            vectors, clamping = self.vectors(images), Clamping(self.clamps, labels[:, :-1], classes)
+            vectors = self.vectors(images)
+            clamping = Clamping(self.clamps, labels[:, :-1], classes)
             if self.runner is not None:
                 return self.runner.logits(self.transformer.weights(), vectors, clamping).float()
             return self.transformer(vectors, labels, clamping).float()
 
     def trace(self, images: Float[Tensor, "n slot ..."], labels: Int[Tensor, "n slot"], classes: Tensor) -> Trace:
         assert isinstance(self.transformer, FastTransformer)
-        vectors, clamping = self.vectors(images), Clamping(self.clamps, labels[:, :-1], classes)
+        vectors = self.vectors(images)
+        clamping = Clamping(self.clamps, labels[:, :-1], classes)
         if self.runner is not None:
             return self.runner.trace(self.transformer.weights(), vectors, clamping)
         return self.transformer.trace(vectors, labels, clamping)

@@ -38,8 +38,10 @@ def pretrain(encoder: Encoder, bank: PixelBank, characters: Characters, config: 
 
     A head has few dimensions to match images in. The fewer channels the images vary along, the sooner ICL sets in.
     """
-    rng, device = stream(config.seed, "pretrain"), bank.drawings.device
-    starts, usable = first_ids(characters.counts), characters.counts.clamp(max=config.exemplars)
+    rng = stream(config.seed, "pretrain")
+    device = bank.drawings.device
+    starts = first_ids(characters.counts)
+    usable = characters.counts.clamp(max=config.exemplars)
 
     def batch() -> Float[Tensor, "image size size"]:
         character, exemplar, transform = draw_pairs(usable, config.heldout_characters, rng)
@@ -82,7 +84,8 @@ def _contrastive_loss(outputs: Float[Tensor, "image d_model"]) -> Float[Tensor, 
 def embed_all(encoder: Encoder, bank: PixelBank, config: Config) -> Float[Tensor, "image d_model"]:
     """The frozen encoder's output for every image id, in half precision."""
     ids = torch.arange(len(bank.source), device=bank.source.device)
-    rows, pixels = [], TokenPixels(bank, config)
+    rows = []
+    pixels = TokenPixels(bank, config)
     with progress(f"Embedding {len(ids):,} images", len(ids)) as advance:
         for part in ids.split(pixels.batch):
             rows.append(encode(encoder.eval(), pixels(part)).half())

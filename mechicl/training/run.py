@@ -38,7 +38,8 @@ class Paused(Exception):
 
     def __init__(self, folder: RunFolder, step: int) -> None:
         super().__init__(f"Paused {folder.path} at step {step}")
-        self.folder, self.step = folder, step
+        self.folder = folder
+        self.step = step
 
 
 def start(
@@ -139,7 +140,8 @@ class _Run:
 
     def finish(self, deadline: float, plot: bool = True) -> None:
         """It takes one step even past the deadline, so that a run which is resumed often enough ends."""
-        trainer, config = self.trainer, self.config
+        trainer = self.trainer
+        config = self.config
         signals: list[int] = []
         doing = f"Training on {trainer.device}" if trainer.step < config.steps else "Already finished; nothing to train"
         board = self.folder.path / "tensorboard" if self.options.tensorboard else None
@@ -218,7 +220,8 @@ class _Run:
     def _write(self, state: bool) -> None:
         """The state is the record. What comes before it here is written again on the way back from an earlier state,
         and what comes after it is written again as soon as it is restored."""
-        trainer, folder = self.trainer, self.folder
+        trainer = self.trainer
+        folder = self.folder
         try:
             if trainer.step in self.snapshots:
                 folder.snapshot_file(trainer.step).parent.mkdir(exist_ok=True)

@@ -27,7 +27,8 @@ class Step:
     """Calling it takes one Adam step and adds the loss to ``loss_sum``. Nothing in it waits for the device."""
 
     def __init__(self, network: Network, device: torch.device, compile: bool) -> None:
-        self.network, self.device = network, device
+        self.network = network
+        self.device = device
         self.graphed = compile and device.type == "cuda"
         self.freeze_and_decay = FreezeAndDecay(network)
         tables = [table for table in (network.transformer.W_E, network.transformer.W_U) if table is not None]
@@ -42,7 +43,9 @@ class Step:
         )
         self.loss_sum = torch.zeros((), device=device)
         self._loss: Callable[..., Tensor] = network.loss
-        self.compiled, self._wants_compiling, self._calls = False, compile, 0
+        self.compiled = False
+        self._wants_compiling = compile
+        self._calls = 0
         self._side = torch.cuda.Stream(device) if self.graphed else None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._inputs: tuple[Tensor, ...] = ()
@@ -110,14 +113,16 @@ class Step:
         try:
             compiled = self._compiled_loss()
             compiled(*batch).backward()
-            self._loss, self.compiled = compiled, True
+            self._loss = compiled
+            self.compiled = True
         # The compiler's errors share no narrower class. A fault of the model's own comes back in the plain step.
         except Exception as error:
             _fall_back("compile", error)
         self.network.load_state_dict(before)
 
     def _compiled_loss(self) -> Callable[..., Tensor]:
-        network, config = self.network, self.network.config
+        network = self.network
+        config = self.network.config
         if self.device.type == "cpu" and network.fits_kernels:
             return partial(network.kernel_loss, compile_kernels(config.d_model // config.heads))
         return torch.compile(network.loss, fullgraph=True, dynamic=False)
@@ -139,7 +144,10 @@ class Step:
             self._graph = graph
         except Exception as error:
             _fall_back("capture the step as a CUDA graph", error)
-            self._loss, self.compiled, self.graphed, self._side = self.network.loss, False, False, None
+            self._loss = self.network.loss
+            self.compiled = False
+            self.graphed = False
+            self._side = None
 
     def flush_moments(self) -> None:
         """Zeroes the vanishing momentum of rare labels before it turns denormal, which many CPUs are slow at."""

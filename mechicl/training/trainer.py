@@ -142,7 +142,9 @@ class Trainer:
 
     def draw(self, number: int) -> Episodes:
         """The episodes of the ``number``-th hundred steps. Cycling ranks go round once in the run."""
-        config, n, shift = self.config, STEPS_PER_DRAW * self.config.batch_size, None
+        config = self.config
+        n = STEPS_PER_DRAW * self.config.batch_size
+        shift = None
         if config.cycle_ranks:
             seen = number * n + torch.arange(n, device=self.device)[:, None]
             shift = seen * config.classes // (config.steps * config.batch_size)

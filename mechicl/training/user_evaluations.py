@@ -27,7 +27,8 @@ def clamped(model: HookedModel, clamps: FunctionClamps) -> HookedModel:
 
 def evaluate(evaluations: Evaluations, clamps: FunctionClamps, trainer: Trainer, images: StoredImages) -> Row:
     """Each function gets a model of its own, so that what it edits reaches neither training nor the others."""
-    weights, row = prefixed("encoder.", images.encoder) | trainer.network.weights(), Row()
+    weights = prefixed("encoder.", images.encoder) | trainer.network.weights()
+    row = Row()
     for name, evaluation in evaluations.items():
         model = assemble(weights, trainer.config, images, f"step {trainer.step}").to(trainer.device)
         model.steps_trained = trainer.steps_before + trainer.step

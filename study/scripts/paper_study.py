@@ -20,8 +20,10 @@ from mechicl.task.evaluations import Evaluation
 from mechicl.task.layout import Ranks, band_name
 from study.scripts.results import write_result
 
-EPISODES, SEED = 1024, 1
-_PAIRS, _EPISODES_A_PAIR = 5, 512
+EPISODES = 1024
+SEED = 1
+_PAIRS = 5
+_EPISODES_A_PAIR = 512
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,11 @@ def _borrowing(episodes: Episodes, positions: slice) -> Episodes:
 def choice(model: HookedModel, ranks: Ranks, n: int, seed: int) -> Choice:
     layout = model.sampler.layout
     batch = Band.at(layout, ranks).episodes(model, n, seed)
-    answers, others = batch.answers, Band.at(layout, (6001, 9000))
+    answers = batch.answers
+    others = Band.at(layout, (6001, 9000))
     shown, swapped = (_difference(model, each, answers) for each in (batch, batch.relabelled(answers.flip(1))))
-    context, preference = (shown - swapped) / 2, (shown + swapped) / 2
+    context = (shown - swapped) / 2
+    preference = (shown + swapped) / 2
     changed = _borrowing(batch, slice(0, -1, 2)), _borrowing(batch, slice(-1, None)), others.episodes(model, n, seed)
     alike = (preference * _difference(model, each, answers) > 0 for each in changed)
     values = shown > 0, context > 0, context, preference.abs(), *alike
@@ -84,7 +88,8 @@ def choice(model: HookedModel, ranks: Ranks, n: int, seed: int) -> Choice:
 
 
 def recall(model: HookedModel, kind: str, ranks: Ranks, n: int, seed: int) -> Estimate:
-    batch, layout = sample_episodes(model, kind, n, seed=seed, class_ranks=ranks), model.sampler.layout
+    batch = sample_episodes(model, kind, n, seed=seed, class_ranks=ranks)
+    layout = model.sampler.layout
     right = Evaluation(kind).score(lambda part: model.query_logits(part.tokens), batch, layout).full
     return Bootstrap(batch, layout, "iwl", seed).mean(right)
 

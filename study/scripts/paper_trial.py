@@ -53,7 +53,8 @@ def _other_classes(sampler: Sampler, ranks: Ranks, rng: torch.Generator) -> Epis
 
 def _not_shown(sampler: Sampler, ranks: Ranks, rng: torch.Generator) -> Episodes:
     """One of the band's classes as the query, after a usual context."""
-    usual, asked = sampler.sample("non_bursty", _EXTRA, rng), _own_classes(sampler, ranks, rng)
+    usual = sampler.sample("non_bursty", _EXTRA, rng)
+    asked = _own_classes(sampler, ranks, rng)
     parts = zip(vars(usual).values(), vars(asked).values(), strict=True)
     return Episodes(*(torch.cat([context[:, :-1], query[:, -1:]], dim=1) for context, query in parts))
 

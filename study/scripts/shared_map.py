@@ -27,7 +27,8 @@ def shared_map(model: HookedModel, seed: int = 0) -> dict[str, float]:
     output weights, and ``norm`` is the mean norm of those weights, as a multiple of the reference band's.
     """
     require_mean_field(reference := Reference(model, seed))
-    layout, weights = reference.layout, folded_unembedding(model)[0]
+    layout = reference.layout
+    weights = folded_unembedding(model)[0]
     size = model.W_E[reference.untrained.labels.start :].std()
     embeddings = centred(
         size * torch.randn(_RANDOM_LABELS, model.cfg.d_model, generator=stream(seed, "labels")).to(size)
@@ -42,7 +43,8 @@ def shared_map(model: HookedModel, seed: int = 0) -> dict[str, float]:
     }
     bands = {"commonest": Band.at(layout, layout.commonest_ranks()), "middle": reference.band}
     bands |= {"rarest": Band.at(layout, layout.rarest_ranks()), "untrained": reference.untrained}
-    cosines, norms = F.cosine_similarity(copy_vectors(reference), weights), weights.norm(dim=1)
+    cosines = F.cosine_similarity(copy_vectors(reference), weights)
+    norms = weights.norm(dim=1)
     for name, band in bands.items():
         found[f"alignment_{name}"] = cosines[list(band.labels)].mean()
         found[f"norm_{name}"] = norms[list(band.labels)].mean() / norms[list(reference.band.labels)].mean()

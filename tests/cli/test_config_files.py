@@ -15,7 +15,7 @@ def planned(call, *flags):
 def test_a_file_means_what_its_flags_mean(call, tmp_path, encoding, newline):
     (tmp_path / "sweep.toml").write_text(SWEEP, encoding, newline=newline)
     expected = planned(
-        call, *["zipf", "--preset", "smoke", "--seeds", "2", "--p-bursty", "1", "--no-invert", "--grid", "layers=1,3"]
+        call, "zipf", "--preset", "smoke", "--seeds", "2", "--p-bursty", "1", "--no-invert", "--grid", "layers=1,3"
     )
     assert planned(call, "--config", "sweep.toml") == expected and len(expected) == 24
 

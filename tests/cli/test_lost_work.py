@@ -73,7 +73,8 @@ def test_seeds_are_given_once(call, tmp_path):
 
 
 def test_slurm_s_switches_and_hidden_partitions(call, tmp_path, monkeypatch):
-    asked, found = [], []
+    asked = []
+    found = []
     monkeypatch.setattr("shutil.which", lambda name: name)
     monkeypatch.setattr(
         subprocess, "run", lambda argv, **_: asked.extend(argv) or subprocess.CompletedProcess(argv, 0, "")

@@ -21,7 +21,8 @@ from mechicl.training.run import Paused, resume, start
 from mechicl.training.trainer import Trainer
 
 NAME = os.environ.get("MECHICL_TEST_DEVICE", "cuda")
-DEVICE, CPU = torch.device(NAME), torch.device("cpu")
+DEVICE = torch.device(NAME)
+CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda" and not torch.cuda.is_available(), reason="there is no CUDA GPU")
 needs_graphs = pytest.mark.skipif(DEVICE.type != "cuda", reason="only CUDA has graphs")
 needs_lens = pytest.mark.skipif(not find_spec("transformer_lens"), reason="the probes need transformer-lens")
@@ -47,7 +48,8 @@ def trainer(recipe, device, precision, compile=False):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_on_cuda_the_logits_and_gradients_are_the_cpu_s(recipe, precision, tolerance):
     trainers = trainer(recipe, DEVICE, precision), trainer(recipe, CPU, "fp32")
-    batch, found = trainers[1].draw(0)[:4], []
+    batch = trainers[1].draw(0)[:4]
+    found = []
     images = trainers[1].network.fetch(batch.tokens, torch.Generator())
     for each in trainers:
         labels = batch.labels.to(each.device)
@@ -85,7 +87,8 @@ def test_on_cuda_a_replayed_graph_follows_eager_steps_and_neither_waits(recipe, 
 
 @pytest.mark.parametrize("last", [NAME, "cpu"], ids=["stays", "moves"])
 def test_on_cuda_a_run_resumes_part_way(tmp_path, last):
-    config, compile = RECIPES["paper"].override({"steps": 8, "eval_every": 4}), DEVICE.type == "cuda"
+    config = RECIPES["paper"].override({"steps": 8, "eval_every": 4})
+    compile = DEVICE.type == "cuda"
     alone = start(config, tmp_path / "alone", Options(NAME, compile=compile))
     with pytest.raises(Paused, match="at step 1"):
         start(config, tmp_path / "cut", Options(NAME, compile=compile, max_minutes=1e-9))

@@ -18,19 +18,22 @@ FILE = Path(__file__).with_suffix(".npz")
 
 def seeded_logits(shapes, folder):
     # NumPy guarantees this generator's stream.
-    random, arrays = np.random.RandomState(0), {}
+    random = np.random.RandomState(0)
+    arrays = {}
     for name, shape in sorted(shapes.items()):
         if name.endswith(("/scale", "var_ema/average")):
             arrays[name] = random.uniform(0.5, 1.5, shape)
         else:
             arrays[name] = random.normal(0, np.prod(shape[:-1]) ** -0.5 if name.endswith("/w") else 0.3, shape)
     np.savez(folder / "seeded.npz", **arrays)
-    images, labels = random.rand(2, 9, 105, 105) > 0.1, random.randint(40, size=(2, 9))
+    images = random.rand(2, 9, 105, 105) > 0.1
+    labels = random.randint(40, size=(2, 9))
     return mechicl.load(folder / "seeded.npz").forward_images(images, labels).detach()
 
 
 def check_against_the_authors(reference):
-    model, io = mechicl.load(reference / "haiku_weights.npz"), np.load(reference / "haiku_io.npz")
+    model = mechicl.load(reference / "haiku_weights.npz")
+    io = np.load(reference / "haiku_io.npz")
     for logits in (model.forward_images(io["images"], io["labels"]), model(model.tokenize(io["images"], io["labels"]))):
         torch.testing.assert_close(logits, torch.from_numpy(io["logits"]), atol=1e-4, rtol=0)
 

@@ -40,7 +40,8 @@ def test_previous_token_and_match_hold_one_head_each_at_its_ideal(model):
 def test_under_copy_a_label_s_probability_is_its_share_of_the_attention(model):
     batch = mixed_episodes(clamped(model, "copy:L1H4"))
     logits, cache = model.run_with_cache(batch.tokens)
-    attention, expected = cache["pattern", 1][:, 4, -1, 1::2], torch.zeros(6, 70)
+    attention = cache["pattern", 1][:, 4, -1, 1::2]
+    expected = torch.zeros(6, 70)
     for episode in range(6):
         for label, weight in zip(batch.labels[episode], attention[episode], strict=False):
             expected[episode, label] += weight / attention[episode].sum()
@@ -68,7 +69,8 @@ def test_a_clamped_model_is_causal_and_resumes_from_a_stream(model, clamp):
 )
 def test_the_fast_transformer_is_the_hooked_one_and_so_are_its_gradients(tiny, settings):
     model = tiny(**settings).double()
-    batch, config = mixed_episodes(model), model.config
+    batch = mixed_episodes(model)
+    config = model.config
     assert sum(p.numel() for p in model.parameters()) == parameters(config, model.cfg.d_vocab)
     fast = FastTransformer(model.state_dict(), config.layers, config.positions).double()
     inputs = model.embed(batch.tokens[:, ::2]).detach(), batch.labels
@@ -91,7 +93,8 @@ def test_a_probe_sees_the_clamp_or_refuses(model, unrelated, clamp):
 
 
 def test_a_clamp_that_lacks_what_it_needs_says_so(model):
-    images, labels = torch.rand(2, 9, 28, 28, generator=stream(0)), torch.arange(18).view(2, 9)
+    images = torch.rand(2, 9, 28, 28, generator=stream(0))
+    labels = torch.arange(18).view(2, 9)
     tokens = clamped(model, "copy").tokenize(images, labels)
     assert_close(model.forward_images(images, labels), model(tokens), atol=1e-3, rtol=0)
     with pytest.raises(MechiclError, match="give tokens="):

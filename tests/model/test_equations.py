@@ -41,7 +41,8 @@ def test_a_bad_npz_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("layers", "count"), [(12, 831_479), (2, 331_639)])
 def test_the_paper_s_parameter_counts(layers, count):
-    config, encoder = PRESETS["paper"].override({"layers": layers}), Encoder(105, False, stream(0))
+    config = PRESETS["paper"].override({"layers": layers})
+    encoder = Encoder(105, False, stream(0))
     model = mechicl.HookedModel(
         initial_weights(config, 1623, stream(0)) | prefixed("encoder.", encoder.state_dict()), config
     )
@@ -90,7 +91,8 @@ def test_the_fast_encoder_is_the_plain_one(size, invert, training, groups):
         for parameter in plain.parameters():
             parameter += 0.5 * torch.randn(parameter.shape, generator=rng) * (parameter.ndim == 1)
         plain.stem.norm.weight[:9] *= -1
-    fast, images = copy.deepcopy(plain), torch.rand(12, size, size, generator=rng).double()
+    fast = copy.deepcopy(plain)
+    images = torch.rand(12, size, size, generator=rng).double()
     outputs = plain(images, groups), encode(fast, images, groups)
     for output in outputs:
         output.sin().sum().backward()
@@ -100,7 +102,8 @@ def test_the_fast_encoder_is_the_plain_one(size, invert, training, groups):
 
 
 def test_each_group_is_normalised_as_if_it_were_the_batch():
-    encoder, images = Encoder(28, False, stream(0)).double(), torch.rand(12, 28, 28, generator=stream(0)).double()
+    encoder = Encoder(28, False, stream(0)).double()
+    images = torch.rand(12, 28, 28, generator=stream(0)).double()
     for block in encoder.blocks:
         torch.nn.init.ones_(block.widen.norm.weight)
     alone = [copy.deepcopy(encoder) for _ in range(2)]
@@ -125,16 +128,19 @@ def test_the_fast_transformer_is_the_hooked_one_and_so_are_its_gradients(model):
 def test_tokens_and_pixels_give_the_same_logits(smoke_run):
     model = mechicl.load(smoke_run, data="glyphs")
     batch = mechicl.sample_episodes(model, "bursty", 4)
-    images, before = model.pixels(batch.tokens), model(batch.tokens)
+    images = model.pixels(batch.tokens)
+    before = model(batch.tokens)
     assert_close(model.forward_images(images, batch.labels), before, atol=0.01, rtol=0)
-    first, second = model.tokenize(images, batch.labels), model.tokenize(images.flip(0), batch.labels)
+    first = model.tokenize(images, batch.labels)
+    second = model.tokenize(images.flip(0), batch.labels)
     assert_close(model(first), model.forward_images(images, batch.labels), atol=1e-3, rtol=0)
     assert not model(second).allclose(model(first), atol=0.01)
     assert model(batch.tokens).equal(before)
 
 
 def test_images_of_any_size_and_no_sight_of_the_answer(model):
-    images, labels = torch.rand(2, 9, 40, 63, generator=stream(0)), torch.arange(18).view(2, 9)
+    images = torch.rand(2, 9, 40, 63, generator=stream(0))
+    labels = torch.arange(18).view(2, 9)
     assert model.forward_images(images, labels).shape == (2, 17, 70)
     assert model.forward_images(images, labels).equal(model.forward_images(images, labels[:, :8]))
 
@@ -153,7 +159,9 @@ def test_a_hook_that_would_never_run_is_not_silent(model, unrelated, recwarn):
 
 
 def test_bad_input_is_refused(model, unrelated):
-    images, labels, tokens = torch.ones(1, 9, 28, 28), torch.zeros(1, 9, dtype=torch.long), unrelated[0]
+    images = torch.ones(1, 9, 28, 28)
+    labels = torch.zeros(1, 9, dtype=torch.long)
+    tokens = unrelated[0]
     for call, message in [
         (lambda: model(tokens.float()), "integer tokens"),
         (lambda: model(tokens + 10_000), "out of range"),

@@ -44,8 +44,10 @@ def assert_same_gradients(ours, reference, tolerance):
 @pytest.mark.parametrize(("size", "each", "d_model"), [(28, 7, 64), (17, 8, 16)])
 def test_the_encoder_s_outputs_gradients_and_running_averages(target, size, each, d_model):
     encoder = shaken(Encoder(size, False, stream(0), d_model=d_model))
-    reference, images = copy.deepcopy(encoder).double(), torch.rand(16 * each, size, size, generator=stream(2))
-    found, expected = encode_groups(compile_kernels(8, target), encoder, images, 16), reference(images.double(), 16)
+    reference = copy.deepcopy(encoder).double()
+    images = torch.rand(16 * each, size, size, generator=stream(2))
+    found = encode_groups(compile_kernels(8, target), encoder, images, 16)
+    expected = reference(images.double(), 16)
     weights = torch.randn(found.shape, generator=stream(3))
     for output in (found, expected):
         (output * weights).sum().backward()
@@ -64,7 +66,8 @@ def test_the_transformer_s_logits_and_gradients(target, shape):
     model = shaken(Network(config, RunInputs(config).prepare(CPU), bf16=False).transformer)
     # Attention so sharp that the kernels' exponential reaches its bound.
     model.blocks[1].W_QKV.data *= 4
-    reference, rng = copy.deepcopy(model).double(), stream(2)
+    reference = copy.deepcopy(model).double()
+    rng = stream(2)
     images = torch.randn(19, config.pairs + 1, config.d_model, generator=rng)
     labels = torch.randint(16, images.shape[:2], generator=rng)
     found = transformer_logits(compile_kernels(config.d_model // config.heads, target), model, images, labels)
@@ -77,7 +80,8 @@ def test_the_transformer_s_logits_and_gradients(target, shape):
 
 @pytest.mark.parametrize("settings", [{}, {"batch_size": 5, "freeze": "W_E,L0H1"}], ids=["paper", "odd"])
 def test_a_compiled_run_follows_the_plain_one(settings):
-    config, losses = PRESETS["paper-28"].override(SMALL | settings), []
+    config = PRESETS["paper-28"].override(SMALL | settings)
+    losses = []
     images = RunInputs(config).prepare(CPU)
     for compile in (False, True):
         trainer = Trainer(config, images, CPU, compile)

@@ -46,7 +46,9 @@ def test_the_cells_follow_their_equations(architecture):
     below = vectors + model.W_pos
     for W_x, W_h, bias, _ in model.cells.all_weights:
         bias += 0.1
-        state, cell, states = torch.zeros(3, 64), torch.zeros(3, 64), []
+        state = torch.zeros(3, 64)
+        cell = torch.zeros(3, 64)
+        states = []
         for x in below.unbind(dim=1):
             total = x @ W_x.T + state @ W_h.T + bias
             if architecture == "lstm":

@@ -36,7 +36,8 @@ def test_patching(model, unrelated, run):
 
     with torch.no_grad():
         stream, attention, _ = patching.get_act_patch_block_every(model, corrupt, run[1], metric)
-        fixed, broken = metric(run[0]), metric(model(corrupt))
+        fixed = metric(run[0])
+        broken = metric(model(corrupt))
     assert abs(fixed - broken) > 1e-3
     assert_close(stream[0], torch.where(torch.arange(17) == 5, fixed, broken))
     assert_close(attention[:, :5], broken.expand(3, 5))
@@ -51,7 +52,8 @@ def test_decompositions_sum_to_the_stream(run):
 
 
 def test_logit_attrs_and_the_biases_sum_to_the_logit_difference(model, unrelated, run):
-    (logits, cache), (right, wrong) = run, unrelated[2].T
+    logits, cache = run
+    right, wrong = unrelated[2].T
     parts = cache.logit_attrs(cache.decompose_resid(pos_slice=-1), right, wrong, pos_slice=-1)
     bias = model.unembed(model.ln_final.b)
     assert_close(
@@ -113,9 +115,11 @@ def test_token_names_round_trip(model, unrelated):
 )
 @torch.no_grad()
 def test_with_processed_weights_the_tutorials_recipes_add_up(steps):
-    plain, model = mechicl.load("omniglot-zipf-2l"), mechicl.load("omniglot-zipf-2l", **dict.fromkeys(steps, True))
+    plain = mechicl.load("omniglot-zipf-2l")
+    model = mechicl.load("omniglot-zipf-2l", **dict.fromkeys(steps, True))
     batch = mechicl.sample_episodes(model, "icl", 4, label_ranks=(800, 1200))
-    (logits, cache), (right, wrong) = model.run_with_cache(batch.tokens), batch.answers.T
+    logits, cache = model.run_with_cache(batch.tokens)
+    right, wrong = batch.answers.T
     assert_close(logits.log_softmax(dim=-1), plain(batch.tokens).log_softmax(dim=-1), atol=1e-3, rtol=0)
     direction = model.tokens_to_residual_directions(right) - model.tokens_to_residual_directions(wrong)
     expected = -logits[:, -1].gather(1, batch.answers).diff()[:, 0] - model.b_U[right] + model.b_U[wrong]

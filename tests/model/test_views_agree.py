@@ -112,7 +112,8 @@ def test_stored_noise_is_found_again_in_any_order(runs):
 @pytest.mark.parametrize("operation", OPERATIONS[:5])
 def test_without_pixels_a_changed_encoder_is_refused_until_it_is_put_back(runs, operation):
     model = mechicl.load(runs["frozen"])
-    tokens, weights = mechicl.sample_episodes(model, "icl", 2).tokens, copy.deepcopy(model.state_dict())
+    tokens = mechicl.sample_episodes(model, "icl", 2).tokens
+    weights = copy.deepcopy(model.state_dict())
     before = model(tokens)
     operation(model, runs)
     with pytest.raises(MechiclError, match="load it with data="):
@@ -122,7 +123,9 @@ def test_without_pixels_a_changed_encoder_is_refused_until_it_is_put_back(runs, 
 
 
 def test_training_mode_leaves_the_encoder_s_statistics_alone(model):
-    images, labels, before = torch.rand(2, 9, 28, 28), torch.zeros(2, 9).long(), copy.deepcopy(model.state_dict())
+    images = torch.rand(2, 9, 28, 28)
+    labels = torch.zeros(2, 9).long()
+    before = copy.deepcopy(model.state_dict())
     assert model.train().forward_images(images, labels).equal(model.eval().forward_images(images, labels))
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
@@ -148,7 +151,8 @@ def test_a_write_that_would_be_lost_is_refused(model, write):
 
 
 def test_stacked_weights_are_otherwise_ordinary_copies(model, tmp_path):
-    before, W_U = model.W_O, model.W_U.clone()
+    before = model.W_O
+    W_U = model.W_U.clone()
     for scratch in (model.W_O.detach(), model.W_O.clone(), model.W_O + 0, torch.nn.Parameter(model.W_O[1]).data):
         scratch *= 0
     torch.save(model.W_O[1], tmp_path / "a.pt")
@@ -163,7 +167,8 @@ def test_stacked_weights_are_otherwise_ordinary_copies(model, tmp_path):
 
 
 def test_a_round_trip_through_half_precision_is_no_change_of_the_encoder(model, unrelated):
-    weights, before = copy.deepcopy(model.state_dict()), model(unrelated[0])
+    weights = copy.deepcopy(model.state_dict())
+    before = model(unrelated[0])
     assert_close(model.bfloat16().float()(unrelated[0]), before, atol=0.5, rtol=0)
     model.load_state_dict(weights)
     assert_close(model(unrelated[0]), before, atol=0.1, rtol=0)
@@ -177,8 +182,10 @@ def test_functional_gradients(model, unrelated):
 
 
 def test_tokens_mean_the_same_pictures_to_another_model_or_are_refused(runs, model):
-    first, second = mechicl.load(runs["frozen"]), mechicl.load(runs["frozen"])
-    pictures, labels = torch.rand(2, 1, 9, 28, 28), torch.zeros(1, 9).long()
+    first = mechicl.load(runs["frozen"])
+    second = mechicl.load(runs["frozen"])
+    pictures = torch.rand(2, 1, 9, 28, 28)
+    labels = torch.zeros(1, 9).long()
     tokens = first.tokenize(pictures[0], labels)
     second.tokenize(pictures[1], labels)
     with pytest.raises(MechiclError, match="belong to the model that"):
@@ -194,7 +201,8 @@ def test_tokens_mean_the_same_pictures_to_another_model_or_are_refused(runs, mod
 
 
 def test_tokenizing_leaves_the_data_set_s_table_where_it_is(model):
-    table, moves = model.embed.stored.vectors, set()
+    table = model.embed.stored.vectors
+    moves = set()
     for _ in range(40):
         model.tokenize(torch.rand(1, 9, 28, 28), torch.zeros(1, 9).long())
         moves.add(len(model.embed.added.vectors))

@@ -16,8 +16,12 @@ from mechicl.seeds import stream
 from mechicl.task.layout import Layout
 from mechicl.task.sampler import Sampler
 
-PREVIOUS, INDUCTION = "L0H2", "L1H5"
-CLASS, LABEL, PREVIOUS_CLASS, OUTPUT = 2, 8, 14, 20
+PREVIOUS = "L0H2"
+INDUCTION = "L1H5"
+CLASS = 2
+LABEL = 8
+PREVIOUS_CLASS = 14
+OUTPUT = 20
 SIZE = 6
 
 
@@ -49,7 +53,8 @@ def build():
     head(0, 2, 10 * code(0, 2).T @ one_back, code(0, 2).T, code(CLASS).T, code(PREVIOUS_CLASS) / 8)
     head(1, 5, 0.5 * code(CLASS).T, code(PREVIOUS_CLASS).T, code(LABEL).T, code(OUTPUT) / 16)
     # The first image is its own previous token, so a spare dimension steers the induction head to labels.
-    weights["blocks.1.attn.W_K"][5, :, 6], weights["blocks.1.attn.b_Q"][5, 6] = code(LABEL).sum(dim=0), 3
+    weights["blocks.1.attn.W_K"][5, :, 6] = code(LABEL).sum(dim=0)
+    weights["blocks.1.attn.b_Q"][5, 6] = 3
     model = mechicl.HookedModel(weights | prefixed("encoder.", Encoder(28, True, stream(0)).state_dict()), config)
     model.W_pos.copy_(circle(torch.arange(17.0)) @ code(0, 2))
     sampler = Sampler(Layout.plan(config, SIZE), torch.full((SIZE,), 8), config)

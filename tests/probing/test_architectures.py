@@ -40,7 +40,8 @@ def rerun(lm, corrupt, change, receiver, into):
         stream = cache["blocks.1.hook_resid_pre"] if lm.cfg.parallel_attn_mlp else sum(cache.values())
         output = block.mlp(block.ln2(stream + change))
         return probes.last_logits(lm, corrupt, [("blocks.1.hook_mlp_out", lambda _: output)])
-    part, z = f"blocks.1.attn.hook_{into}", "blocks.1.attn.hook_z"
+    part = f"blocks.1.attn.hook_{into}"
+    z = "blocks.1.attn.hook_z"
     heard = probes.record(lm, corrupt, [part], [("blocks.1.hook_resid_pre", lambda x: x + change)])[1][part]
     new = probes.record(lm, corrupt, [z], [(part, lambda _: heard)])[1][z]
     chosen = (torch.arange(4) == int(receiver[-1]))[:, None]

@@ -14,13 +14,16 @@ from probes.copying.mean_field import MeanField
 from probes.copying.prompts import CopyingTest
 from probes.copying.rivals import Rivals
 
-CUES, SOUND, FAULTY = range(1, 8), list(range(8, 16)), list(range(16, 24))
+CUES = range(1, 8)
+SOUND = list(range(8, 16))
+FAULTY = list(range(16, 24))
 BANDS = {"sound": SOUND, "faulty": FAULTY}
 
 
 def planted(fault=None):
     plan = copier()
-    outputs, embeddings = plan.module.lm_head.weight, plan.module.transformer.wte.weight
+    outputs = plan.module.lm_head.weight
+    embeddings = plan.module.transformer.wte.weight
     # One output always has a logit of 3, so a weak copy wins the two-choice test and loses the full one.
     outputs[0] += 3 * plan.twinned(plan.one[0]) / 2
     if fault == "output norm":
@@ -81,7 +84,8 @@ def test_tokens_that_are_alike_have_no_reliability():
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_factors_give_the_margin_and_a_forecast_stands_alone(name, monkeypatch):
     monkeypatch.setattr("probes.copying.explanation._LEAST_SCORE", 0.0)
-    lm, draws = build(name), torch.Generator()
+    lm = build(name)
+    draws = torch.Generator()
     found = probes.explain_copying(lm, {"a": [5], "b": [9]}, prompts=4, cues=range(10, 14), generator=draws)
     f = {factor: found.factors.select(factor=factor).values for factor in found.factors.axes["factor"]}
     margins = found.sources.values.sum(dim=1) + f["query's MLPs"] + f["other heads"] + f["bias"] - f["best rival"]
@@ -91,8 +95,10 @@ def test_the_factors_give_the_margin_and_a_forecast_stands_alone(name, monkeypat
 
 @torch.no_grad()
 def test_the_repair_mends_the_faulty_tokens_and_the_forecast_follows():
-    lm, text = planted("alignment"), torch.randint(1, 16, (240,), generator=torch.Generator().manual_seed(0))
-    before, W_U = lm.W_U.clone(), probes.repair_copying(lm, FAULTY, text, cues=CUES)
+    lm = planted("alignment")
+    text = torch.randint(1, 16, (240,), generator=torch.Generator().manual_seed(0))
+    before = lm.W_U.clone()
+    W_U = probes.repair_copying(lm, FAULTY, text, cues=CUES)
     assert lm.W_U.equal(before) and W_U[:, :16].equal(before[:, :16])
     lm.W_U.copy_(W_U)
     assert probes.measure_copying(lm, FAULTY, cues=CUES, prompts=8).values[1].mean() > 0.5

@@ -28,8 +28,10 @@ def difference(logits, answers):
 def test_both_probes_give_what_a_hook_written_by_hand_gives(model, unrelated, hook, positions):
     clean, corrupt, answers = unrelated
     source = probes.record(model, clean, hook)[1][hook]
-    shape, at = source.shape[2:], slice(None) if positions is None else torch.tensor(positions).view(-1)
-    direction, basis = randn(*shape), torch.linalg.qr(randn(shape.numel(), 3))[0]
+    shape = source.shape[2:]
+    at = slice(None) if positions is None else torch.tensor(positions).view(-1)
+    direction = randn(*shape)
+    basis = torch.linalg.qr(randn(shape.numel(), 3))[0]
 
     def by_hand(tokens, change):
         def edit(x, hook):
@@ -51,7 +53,8 @@ def test_both_probes_give_what_a_hook_written_by_hand_gives(model, unrelated, ho
 
 def test_a_subspace_is_its_span_and_agrees_with_transformer_lens(model, unrelated):
     clean, corrupt, answers = unrelated
-    basis, last = torch.linalg.qr(randn(model.cfg.d_model, 4))[0], torch.full((5,), 16)
+    basis = torch.linalg.qr(randn(model.cfg.d_model, 4))[0]
+    last = torch.full((5,), 16)
     source = probes.record(model, clean, STREAM)[1][STREAM][:, -1]
     step = SubspaceInterchange(basis)
     theirs = run_with_intervention(model, STREAM, step, corrupt, source, model.query_logits, positions=last)
@@ -63,7 +66,8 @@ def test_a_subspace_is_its_span_and_agrees_with_transformer_lens(model, unrelate
 
 def test_a_control_moves_each_activation_just_as_far_but_elsewhere(model, unrelated):
     clean, corrupt, answers = unrelated
-    seen, direction = [], 3 * randn(model.cfg.d_model)
+    seen = []
+    direction = 3 * randn(model.cfg.d_model)
     with model.blocks[1].ln1.register_forward_pre_hook(lambda _, given: seen.append(given[0][:, -1].clone())):
         for tokens, probe in (
             (clean, partial(probes.steer, model, clean, answers, STREAM, direction, [2])),
@@ -92,7 +96,8 @@ def test_several_directions_each_have_their_control_and_any_metric(model, unrela
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_padded_prompt_is_steered_at_its_own_end(side):
-    lm, (clean, _, answers) = build("local window"), prompts()
+    lm = build("local window")
+    clean, _, answers = prompts()
     steer = partial(probes.steer, lm, answers=answers, hook=STREAM, direction=randn(32))
     padding = (2, 0) if side == "left" else (0, 2)
     tokens, mask = (torch.nn.functional.pad(x, padding) for x in (clean, torch.ones_like(clean)))
@@ -129,7 +134,9 @@ def test_a_bad_basis_is_refused(model, unrelated):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_hook_that_feeds_one_branch_is_right_from_the_weights_and_refused_through_the_hooks():
-    lm, answers, palindromes = build_anew("classic"), prompts()[2], torch.tensor([[3, 7, 9, 7, 3]])
+    lm = build_anew("classic")
+    answers = prompts()[2]
+    palindromes = torch.tensor([[3, 7, 9, 7, 3]])
     steer = partial(probes.steer, lm, palindromes, answers[:1], direction=randn(32))
     close(steer("blocks.0.hook_resid_mid").values, steer("blocks.0.hook_attn_out", method="plain").values)
     with pytest.raises(probes.ProbeError, match="does not replace"):

@@ -36,7 +36,8 @@ def test_edge_scores_are_transformer_lens_s(model, short):
 
 def test_faithfulness_is_transformer_lens_s(model, short):
     clean, corrupt, answers = (part[:1] for part in short)
-    graph, scores = probes.Graph.of(model, 4), peer_scores(model, clean, corrupt, answers)
+    graph = probes.Graph.of(model, 4)
+    scores = peer_scores(model, clean, corrupt, answers)
     kept = sorted(scores, key=lambda nodes: -abs(scores[nodes]))[:300]
     expected = faithfulness(model, clean, corrupt, difference(answers), kept).recovered
     circuits = {"some": graph.mask([as_edge(*nodes) for nodes in kept]), "all": graph.exists, "none": graph.mask([])}

@@ -24,18 +24,21 @@ def circuit():
 
 @torch.no_grad()
 def test_one_logit_is_measured_from_the_mean_of_all(model, unrelated):
-    tokens, right = unrelated[0], unrelated[2][:, 0]
+    tokens = unrelated[0]
+    right = unrelated[2][:, 0]
     before = probes.attribute_logits(model, tokens, right)
     model.W_U += torch.randn(64, 1, generator=torch.Generator().manual_seed(0))
     model.b_U += 1000
-    after, logits = probes.attribute_logits(model, tokens, right), model.query_logits(tokens)
+    after = probes.attribute_logits(model, tokens, right)
+    logits = model.query_logits(tokens)
     assert after.quantity == "centred logit"
     assert_close(after.values, before.values, atol=1e-3, rtol=0)
     assert_close(after.values.sum(), (logits[range(5), right] - logits.mean(dim=1)).mean(), atol=1e-3, rtol=0)
 
 
 def test_mistaken_arguments_are_named(circuit, unchecked):
-    lm, (clean, corrupt, answers) = build("classic"), prompts()
+    lm = build("classic")
+    clean, corrupt, answers = prompts()
     paired = lm, clean, corrupt, answers
 
     def readout(classifier):

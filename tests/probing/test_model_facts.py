@@ -12,7 +12,8 @@ GEMMA = "norms after sublayers, soft cap"
 
 def test_a_layer_whose_output_norm_gives_zero_neither_copies_nor_composes():
     lm = build_anew(GEMMA)
-    before, weight = probes.copying_scores(lm, relative_to="head").values, lm.blocks[0].ln1_post.weight.data
+    before = probes.copying_scores(lm, relative_to="head").values
+    weight = lm.blocks[0].ln1_post.weight.data
     weight.copy_(-2 - weight)
     assert_close(probes.copying_scores(lm, relative_to="head").values, before * torch.tensor([[-1], [1]]))
     weight.fill_(-1)
@@ -28,7 +29,9 @@ def test_a_window_leaves_fewer_candidates():
 
 
 def test_attention_that_runs_both_ways_has_later_candidates():
-    lm, tokens, following = build("two-way, post-LN"), prompts()[0], torch.eye(5, dtype=torch.bool).roll(1, 1).triu()
+    lm = build("two-way, post-LN")
+    tokens = prompts()[0]
+    following = torch.eye(5, dtype=torch.bool).roll(1, 1).triu()
     result = probes.attention_scores(lm, tokens, following)
     pattern = probes.record(lm, tokens, "blocks.1.attn.hook_pattern")[1]["blocks.1.attn.hook_pattern"]
     assert_close(result.select(measure="attention", layer=1).values, pattern.diagonal(1, 2, 3).mean(dim=(0, 2)))
@@ -36,13 +39,15 @@ def test_attention_that_runs_both_ways_has_later_candidates():
 
 
 def test_it_does_not_see_padding_on_the_right():
-    lm, tokens = build("two-way, post-LN"), prompts()[0]
+    lm = build("two-way, post-LN")
+    tokens = prompts()[0]
     padded = probes.last_logits(lm, tokens, attention_mask=(torch.arange(5) < 3).expand(4, 5))
     assert_close(padded, probes.last_logits(lm, tokens[:, :3]))
 
 
 def test_neurons_are_counted_from_the_weights():
-    lm, (clean, _, answers) = build("flat MLPs"), prompts()
+    lm = build("flat MLPs")
+    clean, _, answers = prompts()
     assert lm.cfg.d_mlp != 48 and probes.ablate(lm, clean, answers, "L1N47").values.isfinite()
     with pytest.raises(probes.ProbeError, match="neurons 0 to 47"):
         probes.ablate(lm, clean, answers, "L1N48")
@@ -90,7 +95,8 @@ def test_a_backward_hook_scales_the_scores_of_the_edges_behind_it(model, unrelat
 
 
 def test_a_backward_hook_on_the_last_stream_is_called_and_changes_nothing(model, unrelated):
-    before, shapes = scores(model, unrelated).values, []
+    before = scores(model, unrelated).values
+    shapes = []
     model.add_hook("blocks.2.hook_resid_post", lambda gradient, hook: shapes.append(gradient.shape), dir="bwd")
     assert_close(scores(model, unrelated, method="plain").values, before, atol=1e-4, rtol=0, equal_nan=True)
     assert shapes == [(5, 17, 64)]

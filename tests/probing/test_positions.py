@@ -60,9 +60,11 @@ def prefix_by_prefix(probe, lm, metric):
 
 @pytest.mark.parametrize(("turn", "name"), list(enumerate(TWO_BACKENDS | ONE_BACKEND)))
 def test_the_value_is_the_mean_over_prefixes_also_under_padding(turn, name):
-    probe, lm = (TWO_BACKENDS | ONE_BACKEND)[name], build(list(ARCHITECTURES)[turn % 3])
+    probe = (TWO_BACKENDS | ONE_BACKEND)[name]
+    lm = build(list(ARCHITECTURES)[turn % 3])
     metric = ("logit_diff", "kl", "log_prob", "margin")[turn % 4]
-    expected, mask = prefix_by_prefix(probe, lm, metric), torch.arange(6) < torch.tensor([[6], [4], [6]])
+    expected = prefix_by_prefix(probe, lm, metric)
+    mask = torch.arange(6) < torch.tensor([[6], [4], [6]])
     for options in ({"method": "fast"}, {"method": "plain"}) if name in TWO_BACKENDS else ({},):
         for padding in (None, mask):
             options |= {"metric": metric, "at": AT, "keep_episodes": True, "attention_mask": padding}
@@ -70,7 +72,8 @@ def test_the_value_is_the_mean_over_prefixes_also_under_padding(turn, name):
 
 
 def test_the_loss_of_a_text_is_the_model_s_own():
-    lm, following = build("classic"), CLEAN.roll(-1, dims=1).masked_fill(~AT, -100)
+    lm = build("classic")
+    following = CLEAN.roll(-1, dims=1).masked_fill(~AT, -100)
     losses = torch.nn.functional.cross_entropy(lm(CLEAN).mT, following, reduction="none").sum(dim=1) / AT.sum(dim=1)
 
     def own(logits, answers):

@@ -51,7 +51,8 @@ def margin(logits, answers):
 @pytest.mark.parametrize("name", [*WITH_METRICS, "tokens"])
 def test_a_function_gives_what_its_name_does(model, unrelated, name):
     clean, corrupt, answers = unrelated
-    probe, short = (WITH_METRICS | BY_POSITION)[name], (clean[:, :5], corrupt[:, :5])
+    probe = (WITH_METRICS | BY_POSITION)[name]
+    short = (clean[:, :5], corrupt[:, :5])
     named = probe(model, *short, answers, metric="margin")
     wide = torch.cat([answers, torch.full((5, 3), -7)], dim=1)
     assert_close(probe(model, *short, wide, metric=margin, batch_size=2).values, named.values, **CLOSE)
@@ -88,11 +89,9 @@ def padded():
 @pytest.mark.parametrize("architecture", ["classic", "gated, grouped and RMS"])
 @pytest.mark.parametrize("name", WITH_METRICS | OTHERS | BY_POSITION)
 def test_a_padded_batch_is_its_rows_one_by_one(architecture, name):
-    lm, probe, (clean, corrupt, answers, mask) = (
-        build(architecture),
-        (WITH_METRICS | OTHERS | BY_POSITION)[name],
-        padded(),
-    )
+    lm = build(architecture)
+    probe = (WITH_METRICS | OTHERS | BY_POSITION)[name]
+    clean, corrupt, answers, mask = padded()
     result = probe(lm, clean, corrupt, answers, attention_mask=mask, keep_episodes=True)
     assert_close(result.per_episode.mean(dim=0), result.values, **CLOSE)
     for row, real in enumerate(mask.bool()):
@@ -103,13 +102,15 @@ def test_a_padded_batch_is_its_rows_one_by_one(architecture, name):
 
 @pytest.mark.parametrize("architecture", ["classic", "parallel and rotary"])
 def test_the_building_blocks_take_a_mask(architecture):
-    lm, (tokens, _, _, mask) = build(architecture), padded()
+    lm = build(architecture)
+    tokens, _, _, mask = padded()
     alone = torch.cat([lm(row[real][None])[:, -1] for row, real in zip(tokens, mask.bool(), strict=True)])
     assert_close(probes.last_logits(lm, tokens, attention_mask=mask), alone, **CLOSE)
 
 
 def test_padding_without_a_mask_is_refused(monkeypatch):
-    lm, (clean, corrupt, answers, mask) = build("classic"), padded()
+    lm = build("classic")
+    clean, corrupt, answers, mask = padded()
     monkeypatch.setitem(lm.__dict__, "_tokenizer", tokenizer := SimpleNamespace(pad_token_id=0, bos_token_id=0))
     monkeypatch.setitem(lm.__dict__, "tokenizer", tokenizer)
     for probe in (WITH_METRICS | OTHERS | BY_POSITION).values():
@@ -173,7 +174,8 @@ def test_a_path_is_limited_to_positions(model, unrelated):
 
 
 def test_mean_ablation_is_the_same_on_either_side_of_the_padding():
-    lm, (tokens, _, answers) = build("classic"), prompts()
+    lm = build("classic")
+    tokens, _, answers = prompts()
     right = torch.arange(5) < torch.tensor([[5], [3], [2], [3]])
     left = right.flip(1)
     found = [
@@ -200,7 +202,8 @@ def test_what_would_be_misread_is_refused(model, unrelated):
 
 
 def test_edges_work_in_a_mixture_of_experts():
-    lm, (clean, corrupt, answers) = build("experts"), prompts()
+    lm = build("experts")
+    clean, corrupt, answers = prompts()
     graph = whole(lm, clean)
     result = probes.patch_edges(lm, clean, corrupt, answers, graph, {"all": graph.exists}, normalize=False)
     assert_close(result.values[0], -lm(clean)[:, -1].gather(1, answers).diff().mean(), **CLOSE)

@@ -25,7 +25,8 @@ def setting(redundant, negative, n=30):
 def test_the_ranking_begins_with_the_planted_edges_and_they_are_stable():
     task, graph, edges = setting(False, True)
     ranking = probes.rank_edges(*task, graph, updates=25, stability=True)
-    circuit, larger = ranking.circuit(5), ranking.circuit(40)
+    circuit = ranking.circuit(5)
+    larger = ranking.circuit(40)
     assert circuit.mask.equal(graph.mask(edges)) and circuit.stable.equal(circuit.mask)
     assert circuit.overlap == {"seeds": 1, "halves": 1} and larger.overlap["halves"] < 1
     assert circuit.tests.verdict.count("that the search did not see") and not circuit.tests.doubts
@@ -57,7 +58,8 @@ def test_an_edge_waits_for_its_path():
 def test_the_tests_are_plain_patching():
     task, graph, edges = setting(False, True)
     mask = graph.mask(edges[:3])
-    tests, circuits = probes.check_circuit(*task, mask, graph), {"circuit": mask, "removed": graph.exists & ~mask}
+    tests = probes.check_circuit(*task, mask, graph)
+    circuits = {"circuit": mask, "removed": graph.exists & ~mask}
     kl = probes.patch_edges(*task, graph, circuits, metric="kl", normalize=False)
     assert_close((tests.kl.values[::2], tests.kl.baselines["empty"]), (kl.values, kl.baselines["corrupt"]))
     assert_close(tests.faithfulness.values[::2], probes.patch_edges(*task, graph, circuits).values)

@@ -9,7 +9,8 @@ from probes.core.moments import Mean
 
 def test_frames_json_and_selection(model, unrelated):
     result = probes.patch_activations(model, *unrelated, "z", layers=[2, 0])
-    frame, content = result.to_frame(), json.loads(result.to_json())
+    frame = result.to_frame()
+    content = json.loads(result.to_json())
     assert list(frame.columns) == ["layer", "head", "value", "low", "high"]
     row = frame.query("layer == 2 and head == 5").iloc[0]
     assert row["value"] == content["values"][1][5] == result.select(layer=2, head=5).values.item()
@@ -35,13 +36,16 @@ def test_a_label_is_never_a_formula(tmp_path):
 
 
 def test_intervals_cover_the_truth_95_times_in_100():
-    rng, plain, ratio = torch.Generator().manual_seed(0), Mean(), []
+    rng = torch.Generator().manual_seed(0)
+    plain = Mean()
+    ratio = []
     for _ in range(3):
         plain.add(1000 + torch.randn(4000, 3, generator=rng))
     result = plain.result("", {})
     assert ((result.low < 1000) & (result.high > 1000)).float().mean() == pytest.approx(0.95, abs=0.015)
     for _ in range(600):
-        gap, mean = 2 + torch.randn(60, generator=rng), Mean()
+        gap = 2 + torch.randn(60, generator=rng)
+        mean = Mean()
         for part in gap.split(25):
             mean.add(0.7 * part + 0.1 * torch.randn(len(part), generator=rng), part)
         result = mean.ratio("", {})

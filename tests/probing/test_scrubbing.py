@@ -86,7 +86,8 @@ def test_fast_scrubbing_is_the_plain_one(name):
 @torch.no_grad()
 def test_ablating_one_head_s_input_leaves_the_head_that_shares_it(part):
     lm = build("gated, grouped and RMS")
-    site, z = f"blocks.1.attn.hook_{part}", "blocks.1.attn.hook_z"
+    site = f"blocks.1.attn.hook_{part}"
+    z = "blocks.1.attn.hook_z"
     other = probes.record(lm, CORRUPT, site)[1][site]
     changed = probes.record(lm, CLEAN, z, [(site, lambda _: other)])[1][z]
     logits = probes.last_logits(lm, CLEAN, [(z, lambda old: changed.where(torch.arange(4)[:, None] == 1, old))])

@@ -80,7 +80,8 @@ def test_the_gates_gradient_is_a_finite_difference(model, unrelated, method):
     clean, corrupt, answers = unrelated
     task = Contrast(model.double(), clean[:, :4], corrupt[:, :4], None, "logit_diff", answers)
     patcher = EdgePatcher(task, None, method, None)
-    exists, wires = patcher.graph.exists, patcher.runs(0)
+    exists = patcher.graph.exists
+    wires = patcher.runs(0)
     gates, step = torch.rand(2, *exists.shape, generator=torch.Generator().manual_seed(0), dtype=torch.double)
 
     def value(weights):

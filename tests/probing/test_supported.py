@@ -68,7 +68,8 @@ def stream_patching(lm, name):
 
 
 def directions(lm, name):
-    basis, last = torch.eye(32)[:, :4], torch.arange(5)[:, None] == 4
+    basis = torch.eye(32)[:, :4]
+    last = torch.arange(5)[:, None] == 4
     steered = probes.steer(lm, CLEAN, ANSWERS, "blocks.1.hook_resid_pre", basis[:, 0], [2]).values[0, 0]
     patched = probes.patch_subspace(lm, CLEAN, CORRUPT, ANSWERS, "blocks.1.hook_resid_pre", basis).values[0]
     source = seen(lm, CLEAN, "blocks.1.hook_resid_pre")
@@ -144,33 +145,39 @@ def centring(lm, matrix):
 def dense(lm, name, layer, head, part):
     """One head's OV or QK matrix, from the stream to the stream."""
     block = lm.blocks[layer]
-    read, attn = through(lm, name, block, "ln1", torch.eye(32)), block.attn
+    read = through(lm, name, block, "ln1", torch.eye(32))
+    attn = block.attn
     shared = head * len(attn.W_K) // 4
     if part == "OV":
         return centring(lm, through(lm, name, block, "ln1_post", read @ attn.W_V[shared] @ attn.W_O[head]))
     q, k = (read @ W.transpose(0, 1).flatten(1) for W in (attn.W_Q, attn.W_K))
     if name != "no norm before sublayers":
-        q, k = q.unflatten(1, (-1, 8)), k.unflatten(1, (-1, 8))
+        q = q.unflatten(1, (-1, 8))
+        k = k.unflatten(1, (-1, 8))
     q, k = (through(lm, name, attn, norm, x).reshape(32, -1, 8) for norm, x in (("q_norm", q), ("k_norm", k)))
     return q[:, head] @ k[:, shared].T
 
 
 def copying(lm, name):
     found = probes.copying_scores(lm, relative_to="head").values[1, 3]
-    inward, outward = through(lm, name, lm, "embed_ln", lm.W_E), through(lm, name, lm, "ln_final", torch.eye(32))
+    inward = through(lm, name, lm, "embed_ln", lm.W_E)
+    outward = through(lm, name, lm, "ln_final", torch.eye(32))
     eigenvalues = torch.linalg.eigvals((inward @ dense(lm, name, 1, 3, "OV") @ outward @ lm.W_U).double())
     return found, (eigenvalues.real.sum() / eigenvalues.abs().sum()).float()
 
 
 def composition(lm, name):
     found = probes.composition_scores(lm, "k").select(writer="L0H1", reader="L1H3").values
-    writes, reads = dense(lm, name, 0, 1, "OV"), dense(lm, name, 1, 3, "QK").T
+    writes = dense(lm, name, 0, 1, "OV")
+    reads = dense(lm, name, 1, 3, "QK").T
     return found, (writes @ reads).norm() / writes.norm() / reads.norm()
 
 
 def readouts(lm, name):
-    tokens, scored = prompts(16)[0], torch.arange(16) >= 8
-    targets, options = torch.arange(16) % 2, {"layers": 1, "positions": -1, "classifier": NearestCentroid()}
+    tokens = prompts(16)[0]
+    scored = torch.arange(16) >= 8
+    targets = torch.arange(16) % 2
+    options = {"layers": 1, "positions": -1, "classifier": NearestCentroid()}
     found = probes.linear_readouts(lm, tokens, targets, scored=scored, **options).values[0, 0, 0]
     x = seen(lm, tokens, "blocks.1.hook_resid_post")[:, -1]
     return found, torch.tensor(NearestCentroid().fit(x[:8], targets[:8]).score(x[8:], targets[8:])).float()
@@ -199,7 +206,8 @@ PROBES = {
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @torch.no_grad()
 def test_every_probe_is_right_or_refuses(name):
-    lm, refused = build(name), []
+    lm = build(name)
+    refused = []
     for title, probe in PROBES.items():
         try:
             rtol = 0.05 if probe is integrated_gradients else 2e-3

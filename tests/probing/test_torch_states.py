@@ -50,7 +50,8 @@ def test_no_mode_or_integer_type_changes_a_value(trained, arguments, name, modes
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_gives_the_value_or_names_the_fix(trained, arguments, dtype):
-    half, worked = mechicl.load("omniglot-zipf-2l").to(dtype), set()
+    half = mechicl.load("omniglot-zipf-2l").to(dtype)
+    worked = set()
     for name, probe in PROBES.items():
         try:
             found = probe(half, *arguments)
@@ -83,7 +84,8 @@ def test_small_integers_are_ids_and_not_a_mask(trained):
 
 def test_one_episode_of_a_batch(trained):
     batch = mechicl.sample_episodes(trained, "icl", 3)
-    one, kept = batch[1], batch[1:2]
+    one = batch[1]
+    kept = batch[1:2]
     assert one.tokens.equal(batch.tokens[1]) and one.answers.equal(batch.answers[1]) and len(one) == 1
     assert len(list(batch)) == 3
     for probe in (

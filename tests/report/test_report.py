@@ -56,7 +56,8 @@ def test_the_page_has_every_section_and_its_tables(written):
 
 
 def test_the_viewer_shows_the_model_s_own_numbers(browse, written):
-    page, reference = browse(written), Reference(mechicl.load("omniglot-zipf-2l"), seed=0)
+    page = browse(written)
+    reference = Reference(mechicl.load("omniglot-zipf-2l"), seed=0)
     logits, cache = reference.model.run_with_cache(reference.bands[1].episodes(reference.model, 21, 1).tokens[4])
     page.select_option("#episode", index=4)
     for layer, head, position in [(1, 3, 16), (0, 2, 7)]:
@@ -90,7 +91,8 @@ def test_one_quantity_has_one_value(browse, written):
     [row] = page.locator(f"tr:has-text('ICL, held-out classes'):has(td:text-is('{band}'))").all()
     in_table = [float(cell.split()[0]) for cell in row.locator("td").all_inner_texts()[2:]]
     assert in_table == pytest.approx([int(each) / 100 for each in quoted])
-    factors, logits = cells(page, "The mean of each factor"), cells(page, "attribution of the right label")
+    factors = cells(page, "The mean of each factor")
+    logits = cells(page, "attribution of the right label")
     sums = [
         float(margin) + float(rival) for margin, rival in zip(factors["margin"], factors["best rival"], strict=True)
     ]
@@ -119,7 +121,8 @@ def test_focus_is_not_selection_and_zero_has_no_sign(browse, written):
     page = browse(written)
     page.locator("#head").focus()
     page.keyboard.press("Tab")
-    first, last = page.locator("#tokens button").first, page.locator("#tokens button").last
+    first = page.locator("#tokens button").first
+    last = page.locator("#tokens button").last
     looks = [
         (each.evaluate("each => getComputedStyle(each).outlineStyle"), "from" in each.inner_text())
         for each in (first, last)
@@ -149,9 +152,11 @@ def test_the_charts_can_be_read(browse, written, width):
 
 def test_a_line_style_and_a_role_s_colour_mean_the_same_in_every_diagram():
     model = mechicl.load("omniglot-zipf-2l")
-    graph, pairs = probes.Graph.of(model, 17, position_groups()), mechicl.sample_pairs(model, "swap-labels", 4)
+    graph = probes.Graph.of(model, 17, position_groups())
+    pairs = mechicl.sample_pairs(model, "swap-labels", 4)
     scores = probes.attribute_edges(model, *pairs.arguments, graph, steps=0)
-    roles, looks = {"first": ["L0H1"], "second": ["L1H0"]}, []
+    roles = {"first": ["L0H1"], "second": ["L1H0"]}
+    looks = []
     last = probes.Edge("L1H0", "logits", "query")
     for edges in ([last], [last, probes.Edge("L0H1", "L1H0.k", "label")]):
         probes.Circuit(graph, graph.mask(edges), scores).draw(ax := Figure().subplots(), roles=roles)

@@ -27,9 +27,11 @@ def test_an_export_loads_without_mechicl(exported):
 
 @torch.no_grad()
 def test_an_export_has_the_same_logits_and_attention_which_circuitsvis_draws(exported, browse, tmp_path):
-    ours, plain = mechicl.load("omniglot-zipf-2l"), runpy.run_path(str(exported / "load.py"))["load_model"]()
+    ours = mechicl.load("omniglot-zipf-2l")
+    plain = runpy.run_path(str(exported / "load.py"))["load_model"]()
     tokens = mechicl.sample_episodes(ours, "bursty", 4, seed=5).tokens
-    (expected, ours_cache), (logits, cache) = ours.run_with_cache(tokens), plain.run_with_cache(tokens)
+    expected, ours_cache = ours.run_with_cache(tokens)
+    logits, cache = plain.run_with_cache(tokens)
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(cache["pattern", 1], ours_cache["pattern", 1], atol=1e-5, rtol=0)
     names = ours.to_str_tokens(tokens[0])

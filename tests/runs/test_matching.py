@@ -16,10 +16,8 @@ RELEASED = Path(__file__).parents[1] / "released" / "fixtures"
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    config, folder = (
-        RunFolder(RELEASED / "stopped").read_config().override({"steps": 3}),
-        tmp_path_factory.mktemp("runs"),
-    )
+    config = RunFolder(RELEASED / "stopped").read_config().override({"steps": 3})
+    folder = tmp_path_factory.mktemp("runs")
     new, other = (start(config.override({"seed": seed}), folder / str(seed), Options("cpu")).path for seed in (0, 1))
     return {"released": RELEASED / "stopped", "new": new, "other": other}
 

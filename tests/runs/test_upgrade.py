@@ -27,7 +27,8 @@ def finish(store, run, first_release=False):
 
 
 def test_no_run_joins_those_of_the_old_initialisation(tmp_path):
-    old, new = Store(tmp_path / "old"), Store(tmp_path / "new")
+    old = Store(tmp_path / "old")
+    new = Store(tmp_path / "new")
     for store in (old, new):
         finish(store, planned("smoke", 1, init="paper")[0], first_release=store is old)
     for runs in (planned("smoke", 2, init="paper"), planned("paper", 1)):
@@ -38,7 +39,8 @@ def test_no_run_joins_those_of_the_old_initialisation(tmp_path):
 
 
 def test_a_sweep_of_the_paper_s_preset_keeps_the_precision_that_it_began_with(tmp_path):
-    store, runs = Store(tmp_path), planned("paper", 2)
+    store = Store(tmp_path)
+    runs = planned("paper", 2)
     assert as_begun(runs, store) == runs
     finish(store, replace(runs[0], config=replace(runs[0].config, precision="auto")))
     assert [run.config.precision for run in as_begun(runs, store)] == ["auto", "auto"]

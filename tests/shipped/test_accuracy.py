@@ -42,7 +42,8 @@ def test_the_zipf_models_have_both_abilities_and_the_failure(name):
 @pytest.mark.slow
 def test_the_paper_s_model_has_both_abilities_and_the_failure():
     model = mechicl.load("omniglot-paper-28")
-    config, middle = model.config, measured(model, "icl", (800, 1200))
+    config = model.config
+    middle = measured(model, "icl", (800, 1200))
     assert (config.joint, config.init, config.copy_output, config.schedule) == (True, "paper", False, "inverse-sqrt")
     assert middle.two_choice.value >= 0.75 and measured(model, "iwl", (1, 10)).full.value >= 0.8
     assert middle.two_choice.value - middle.full.value > 0.1

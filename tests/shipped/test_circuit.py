@@ -41,7 +41,8 @@ def check_their_scores(model, pinned):
 
 
 def check_ablation(model, pinned):
-    heads, icl = mechicl.head_roles(model, episodes(model, 10))["induction"], episodes(model, 11)
+    heads = mechicl.head_roles(model, episodes(model, 10))["induction"]
+    icl = episodes(model, 11)
     ablated = probes.ablate(model, icl.tokens, icl.answers, heads, metric="two_choice")
     assert ablated.baselines["intact"] > pinned.get("icl", 0.92)
     assert ablated.values.item() == pytest.approx(0.5, abs=0.09)
@@ -57,7 +58,8 @@ def check_faithfulness(model, pinned):
     pairs = mechicl.sample_pairs(model, "swap-labels", 128, seed=11, label_ranks=RANKS)
     circuits = {"kept": circuit, "removed": graph.exists & ~circuit}
     result = probes.patch_edges(model, *pairs.arguments, graph, circuits, normalize=False)
-    clean, corrupt = result.baselines["clean"], result.baselines["corrupt"]
+    clean = result.baselines["clean"]
+    corrupt = result.baselines["corrupt"]
     assert clean - corrupt > 15
     assert ((result.values - corrupt) / (clean - corrupt)).tolist() == pytest.approx([pinned["kept"], 0], abs=0.04)
 

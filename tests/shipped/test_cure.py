@@ -64,7 +64,8 @@ def test_one_map_fits_every_band_s_weights(cured, usual):
 def test_the_map_is_near_the_identity_unless_the_heads_write_elsewhere(cured):
     scrambled = mechicl.load("omniglot-tied")
     scrambled.blocks[1].attn.W_O.data = scrambled.blocks[1].attn.W_O.data.roll(1, dims=-1)
-    ours, control = shared_map(cured), shared_map(scrambled)
+    ours = shared_map(cured)
+    control = shared_map(scrambled)
     assert ours["identity"] > 0.5 and ours["linear"] > 0.8
     assert control["identity"] < 0.02 and abs(control["alignment_rarest"]) < 0.1
 

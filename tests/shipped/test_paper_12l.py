@@ -15,7 +15,9 @@ from mechicl.studies.shared.reference import Reference
 from mechicl.task.evaluations import Evaluation
 from study.scripts.paper_study import choice, recall
 
-NAME, MIDDLE, RAREST = "omniglot-paper-12l", (800, 1200), (12_701, 12_800)
+NAME = "omniglot-paper-12l"
+MIDDLE = (800, 1200)
+RAREST = (12_701, 12_800)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +52,8 @@ def test_memory_chooses_among_the_context_s_labels(deep):
 def patched(model, counterfactual, site, **options):
     pairs = mechicl.sample_pairs(model, counterfactual, 64, seed=11, label_ranks=MIDDLE)
     found = probes.patch_activations(model, *pairs.arguments, site, **options)
-    clean, corrupt = found.baselines["clean"], found.baselines["corrupt"]
+    clean = found.baselines["clean"]
+    corrupt = found.baselines["corrupt"]
     assert clean - corrupt > 8
     return (found.values - corrupt) / (clean - corrupt)
 
@@ -92,10 +95,8 @@ def test_its_circuit_and_that_an_untrained_model_has_none(deep, check):
 def test_measured_copy_vectors_are_the_mean_field_s_where_that_holds():
     reference = Reference(mechicl.load("omniglot-paper-28"), 10)
     labels = torch.arange(3000, 12_700, 50)
-    measured, expected = (
-        measured_streams(reference)[labels],
-        mean_field(reference).mean_streams(reference.model.W_E[labels]),
-    )
+    measured = measured_streams(reference)[labels]
+    expected = mean_field(reference).mean_streams(reference.model.W_E[labels])
     measured, expected = (each - each.mean(dim=0) for each in (measured, expected))
     assert missed_gain(reference) is None and (measured - expected).norm() < 0.35 * expected.norm()
 

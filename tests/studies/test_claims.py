@@ -42,7 +42,8 @@ def test_an_interval_stays_within_what_its_metric_can_be(trained, metric, least,
 
 def test_ablation_counts_any_label_of_the_class_as_evaluate_does():
     """Each output of a trained model is given a twin, which wins by a hair."""
-    source, config = mechicl.load("omniglot-zipf-2l"), Config(layers=2, labels_per_class=2)
+    source = mechicl.load("omniglot-zipf-2l")
+    config = Config(layers=2, labels_per_class=2)
     weights = source.state_dict()
     for name, dim in (("embed.W_E", 0), ("unembed.W_U", 1), ("unembed.b_U", 0)):
         weights[name] = weights[name].repeat_interleave(2, dim)
@@ -57,7 +58,8 @@ def test_ablation_counts_any_label_of_the_class_as_evaluate_does():
 
 def test_the_search_returns_only_what_it_has_verified(trained, monkeypatch):
     """More edges can do worse. Here all fail that are larger than the first to pass."""
-    passed, passes = [], Search._passes
+    passed = []
+    passes = Search._passes
 
     def worse_when_large(self, mask, keep):
         if verdict := (not passed or mask.sum() <= passed[0].sum()) and passes(self, mask, keep):

@@ -24,7 +24,8 @@ def study(paper):
 @pytest.mark.slow
 def test_the_findings_hold_on_fresh_episodes(paper):
     study = mechicl.study_conflict(paper, episodes=128, seed=5)
-    commonest, middle = study.presence[0], study.presence[-1]
+    commonest = study.presence[0]
+    middle = study.presence[-1]
     assert commonest.outcomes.memory.value > 0.95 and middle.outcomes.memory.value < 0.2
     assert commonest.both.value > 0.85 > 0.65 > commonest.both_control.value
     assert (commonest.leads_from, middle.leads_from) == ("embedding", "L1 attention")
@@ -35,7 +36,8 @@ def test_the_findings_hold_on_fresh_episodes(paper):
 
 
 def test_the_pulls_add_up_to_the_logit_lens_and_the_match_is_the_induction_score(paper, study):
-    pairs, found = mechicl.sample_pairs(paper, "conflict", 16, seed=6), study.presence[0]
+    pairs = mechicl.sample_pairs(paper, "conflict", 16, seed=6)
+    found = study.presence[0]
     for side, sign in ((pairs.clean, 1), (pairs.corrupt, -1)):
         ours = [
             memory.value + sign * context.value for memory, context in zip(found.memory, found.context, strict=True)

@@ -36,7 +36,8 @@ def held(run, edits):
 
 
 def test_the_copy_is_what_the_heads_carry_from_the_right_label(run):
-    found, expected = factors(run, run.head_shares()), 0
+    found = factors(run, run.head_shares())
+    expected = 0
     for layer, block in enumerate(run.model.blocks):
         stream = run.at(layer, "hook_resid_pre") - run.model.W_pos
         normed = (stream - stream.mean(dim=2, keepdim=True)) / run.at(layer, "ln1.hook_scale") * block.ln1.w
@@ -49,7 +50,8 @@ def test_the_copy_is_what_the_heads_carry_from_the_right_label(run):
 
 
 def test_v_composition_is_what_the_embedding_adds_to_its_position_by_way_of_heads(run):
-    own, streams = run.cache["hook_embed"] * run.places[..., None], []
+    own = run.cache["hook_embed"] * run.places[..., None]
+    streams = []
     for edits in ([], [("hook_embed", lambda x: x - own)]):
         held(run, [*edits, ("blocks.2.hook_resid_pre", streams.append)])
     for layer in range(2):
@@ -71,7 +73,8 @@ def test_the_shortfall_is_the_shapley_value_by_its_definition():
     found = shortfall(ours, anchor)
     assert_close(sum(found.values()), margin(anchor) - margin(ours))
     for name in ("alignment", "label's LN scale"):
-        others, expected = [each for each in COPY_FACTORS if each != name], 0
+        others = [each for each in COPY_FACTORS if each != name]
+        expected = 0
         for size in range(len(COPY_FACTORS)):
             for chosen in itertools.combinations(others, size):
                 mixed = ours | {each: anchor[each] for each in chosen}
@@ -89,7 +92,8 @@ def test_the_rival_s_parts_add_up_and_agree_with_the_probes(run):
     names, parts, _ = probes.logit_parts(run.model, run.tokens, run.rival[:, None], "neuron")
     assert_close(votes.neurons.sum(dim=1), parts[[name[2:3] == "N" for name in names]].T)
     # The stream's parts account for all of a neuron's input but its bias.
-    mlp, norm = run.model.blocks[0].mlp, run.model.blocks[0].ln2
+    mlp = run.model.blocks[0].mlp
+    norm = run.model.blocks[0].ln2
     share = (norm.b @ mlp.W_in + mlp.b_in) / run.at(0, "mlp.hook_pre")[:, -1]
     assert_close(votes.neurons[:, -1, :256], votes.neurons.sum(dim=1)[:, :256] * share)
 
@@ -106,8 +110,10 @@ def test_the_roles_of_a_label():
 def test_the_gradients_of_all_roles_add_up_to_a_small_step_of_descent(model):
     with torch.no_grad():
         reference = Reference(model.double(), seed=0)
-        band, rng = reference.bands[0], stream(1, "pushes")
-        [found], rows = gradients_by_role(reference, [band], 8, batches=2), list(band.labels)
+        band = reference.bands[0]
+        rng = stream(1, "pushes")
+        [found] = gradients_by_role(reference, [band], 8, batches=2)
+        rows = list(band.labels)
         episodes = band.episodes(reference.model, 8, 1)
         before = copy(factors(LinearizedPass(model, episodes), head_shares(reference))).mean()
     losses = [

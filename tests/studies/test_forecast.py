@@ -36,8 +36,10 @@ def test_the_forecast_follows_edits_to_each_table(paper):
 
 
 def test_trying_only_the_likeliest_rivals_finds_the_best(paper):
-    codes, (weights, biases) = mean_field(Reference(paper, 0)), folded_unembedding(paper)
-    labels, rows = torch.tensor([0, 6000, 11_800, 12_700, 12_799]), torch.arange(64)
+    codes = mean_field(Reference(paper, 0))
+    weights, biases = folded_unembedding(paper)
+    labels = torch.tensor([0, 6000, 11_800, 12_700, 12_799])
+    rows = torch.arange(64)
     logits = torch.layer_norm(codes.streams(paper.W_E[labels], rows), (64,)) @ weights.T + biases
     own = labels[:, None, None].expand(-1, 64, 1)
     plain = logits.gather(2, own)[..., 0] - logits.scatter(2, own, -torch.inf).amax(dim=2)
@@ -62,7 +64,8 @@ def test_the_forecast_runs_a_few_hundred_episodes_and_ignores_weight_processing(
 @pytest.mark.parametrize("settings", [{"mlp_width": 0, "layers": 1}, {"labels_per_class": 2, "pairs": 2}])
 def test_every_analysis_takes_any_shape(tiny, settings):
     model = tiny(snapshots=2, **settings)
-    check, history = mechicl.check_forecast(model, 8, 4), mechicl.trace_training(model.cfg.model_name, 4)
+    check = mechicl.check_forecast(model, 8, 4)
+    history = mechicl.trace_training(model.cfg.model_name, 4)
     assert len(set(check.ranks)) == 8 and check.forecast_error <= 1 and len(mechicl.plot(check).axes) == 2
     assert [each.step for each in history.snapshots] == [2, 4] and history.exposure is None
     assert mechicl.repair_model(model, spared=2).W_U.isfinite().all()
@@ -90,13 +93,15 @@ def test_what_does_not_apply_is_refused_plainly(tiny, model, unchecked):
 def test_the_repair_is_saved_as_a_checkpoint_that_differs_only_in_its_output_layer(call, paper):
     flags = "--checkpoint", "omniglot-paper-28", "--episodes", 64, "--seed", 10, "--save", "mended", "--json"
     status, out, _ = call("repair", *flags)
-    found, mended = json.loads(out), mechicl.load("mended")
+    found = json.loads(out)
+    mended = mechicl.load("mended")
     changed = {name for name, value in mended.state_dict().items() if not value.equal(paper.state_dict()[name])}
     assert status == 0 and changed == {"unembed.W_U", "unembed.b_U"}
     points = {
         (point["repair"], point["setting"]): (point["icl"]["value"], point["iwl"]["value"]) for point in found["points"]
     }
-    (icl, iwl), (icl_before, iwl_before) = points["rewrite", found["spared"]], points["none", None]
+    icl, iwl = points["rewrite", found["spared"]]
+    icl_before, iwl_before = points["none", None]
     assert icl - icl_before > 0.8 * (found["two_choice"] - icl_before) and iwl > iwl_before - 0.05
     assert all(theirs[0] < icl - 0.05 or theirs[1] < iwl - 0.05 for key, theirs in points.items() if key[0] == "bonus")
     rare = mechicl.sample_episodes(mended, "icl", 128, seed=20, label_ranks=(12_701, 12_800))

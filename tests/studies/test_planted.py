@@ -98,7 +98,8 @@ def test_the_control_is_the_largest_bonus_that_costs_no_more(model):
     reference = Reference(model, seed=0)
     batch = recall_episodes(reference, reference.bands[1], 64, seed=1)
     assert not (batch.classes[:, :-1] == batch.classes[:, -1:]).any()
-    logits, answers = model.query_logits(batch.tokens), batch.labels[:, -1]
+    logits = model.query_logits(batch.tokens)
+    answers = batch.labels[:, -1]
     right = logits.argmax(dim=1) == answers
     for lost in (0, 5):
         bonus = bonus_that_costs(tolerance(score_episodes(model, batch))[right], lost)
@@ -108,8 +109,10 @@ def test_the_control_is_the_largest_bonus_that_costs_no_more(model):
 
 def test_running_the_query_alone_gives_what_the_whole_episode_gives(model):
     """Every intervention changes something, is given no answer, and leaves the weights as they were."""
-    reference, before = Reference(model, seed=0), {k: v.clone() for k, v in model.state_dict().items()}
-    edited, found = BandWeights(reference, reference.bands[0]), []
+    reference = Reference(model, seed=0)
+    before = {k: v.clone() for k, v in model.state_dict().items()}
+    edited = BandWeights(reference, reference.bands[0])
+    found = []
     tokens = reference.bands[0].episodes(model, 8, 1).tokens
     for _ in range(2):
         trial = Trial(edited, tokens, torch.arange(8)[:, None])

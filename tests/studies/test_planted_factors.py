@@ -101,10 +101,12 @@ def test_the_query_s_mlps_and_the_earlier_ones(healthy):
 
 def own_part(run):
     """What each earlier layer's heads write for the right label's embedding, from the model's own attention."""
-    stream, written = run.cache["hook_embed"] * run.places[..., None], {}
+    stream = run.cache["hook_embed"] * run.places[..., None]
+    written = {}
     for layer, block in enumerate(run.model.blocks[:2]):
         normed = (stream - stream.mean(dim=2, keepdim=True)) / run.at(layer, "ln1.hook_scale")
-        pattern, circuit = run.at(layer, "attn.hook_pattern"), block.attn.W_V @ block.attn.W_O
+        pattern = run.at(layer, "attn.hook_pattern")
+        circuit = block.attn.W_V @ block.attn.W_O
         written[f"blocks.{layer}.hook_attn_out"] = torch.einsum("nhqk,nkm,hmo->nqo", pattern, normed, circuit)
         stream = stream + written[f"blocks.{layer}.hook_attn_out"]
     return written
@@ -124,7 +126,8 @@ def test_the_earlier_heads(healthy):
 def test_v_composition(healthy):
     """If the first layer's heads copy the label to its own position and no more, the copy vector grows and keeps its
     way."""
-    model, identity = healthy.model, torch.eye(64).double()
+    model = healthy.model
+    identity = torch.eye(64).double()
     model.blocks[0].attn.W_V.copy_(identity.view(64, 8, 8).transpose(0, 1))
     model.blocks[0].attn.W_O.copy_(identity.view(8, 8, 64))
     model.blocks[1].attn.W_O.zero_()
@@ -141,7 +144,8 @@ def test_v_composition(healthy):
 
 def test_the_best_rival_and_the_rest(healthy):
     """What reaches the query from elsewhere is in no other factor. The rival's weights reach the rival alone."""
-    before, nudge = factors(healthy, healthy.head_shares()), healthy.weights[healthy.right]
+    before = factors(healthy, healthy.head_shares())
+    nudge = healthy.weights[healthy.right]
     other = next(label for label in range(64, 70) if label not in healthy.episodes.answers)
     lifted = after(healthy, tune=lambda model: model.b_U[other].add_(100))[1]
     assert_moved(before, lifted)

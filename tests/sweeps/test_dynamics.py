@@ -14,7 +14,8 @@ STEPS = [10, 20, 30, 40, 50]
 
 def study(runs):
     """From a clamp, a seed and some curves for each run."""
-    rows, curves = [], []
+    rows = []
+    curves = []
     for index, (clamp, seed, columns) in enumerate(runs):
         rows.append({"run": str(index), "condition": clamp, "clamp": clamp, "seed": seed, "status": "finished"})
         flat = {"loss": 1.0, "icl_middle_two_choice": 0.5, "icl_rare_two_choice": 0.5, "icl_rare_full": 0.0}

@@ -17,7 +17,9 @@ from mechicl.training.inputs import RunInputs
 from mechicl.training.trainer import Trainer
 
 RESULTS = Path(__file__).parents[2] / "study" / "results"
-TABLES, STUDIES, CPU = Tables.read(RESULTS), studies("quick"), torch.device("cpu")
+TABLES = Tables.read(RESULTS)
+STUDIES = studies("quick")
+CPU = torch.device("cpu")
 FOLDERS = {"lessons": "lessons", "lessons-12l": "lessons-12l"} | dict.fromkeys(
     ("cure", "cure-long", "cure-paper"), "cure"
 )

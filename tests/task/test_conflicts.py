@@ -7,7 +7,8 @@ from mechicl.task.layout import Layout
 
 def test_a_conflict_swaps_the_labels_of_two_training_classes(model):
     pairs = mechicl.sample_pairs(model, "conflict", 300, class_ranks=(1, 10))
-    clean, corrupt = pairs.clean, pairs.corrupt
+    clean = pairs.clean
+    corrupt = pairs.corrupt
     assert clean.labels.equal(clean.classes) and set(clean.classes.flatten().tolist()) == set(range(54, 64))
     assert ((clean.tokens != corrupt.tokens) == (torch.arange(17) % 2 == 1)).all()
     assert (clean.classes[:, :-1] == clean.classes[:, -1:]).sum(dim=1).unique().tolist() == [4]
@@ -55,7 +56,8 @@ def test_a_run_keeps_its_ranking_and_a_borrowed_encoder_follows_it(tiny):
     def trained(**settings):
         return mechicl.load(tiny(**settings).cfg.model_name, data="glyphs")
 
-    usual, shuffled = trained(), trained(ranking_seed=1)
+    usual = trained()
+    shuffled = trained(ranking_seed=1)
     borrowed = trained(ranking_seed=1, encoder=usual.cfg.model_name)
     firsts = usual.sampler.starts
     assert not shuffled.pixels(firsts[:12]).equal(usual.pixels(firsts[:12]))

@@ -19,7 +19,8 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("alpha", [0.0, 0.9])
 @pytest.mark.parametrize("supports", [1, 2, 3, 4])
 def test_repetition_is_exact_and_leaves_each_class_s_exposure_alone(alpha, supports):
-    config, n = Config(classes=400, alpha=alpha, supports=supports), 20_000
+    config = Config(classes=400, alpha=alpha, supports=supports)
+    n = 20_000
     classes = Sampler(Layout.plan(config, 423), torch.full((423,), 7), config).mixture(n, stream(0), 1.0).classes
     repeats = (classes[:, :, None] == classes[:, None]).sum(dim=2).sort(dim=1).values
     assert (

@@ -121,7 +121,8 @@ def test_iwl_episodes_never_show_the_query_s_class(ranks):
 
 
 def test_classes_with_different_numbers_of_images():
-    config, counts = Config(classes=3, heldout_characters=2), torch.tensor([7, 20, 9, 8, 12])
+    config = Config(classes=3, heldout_characters=2)
+    counts = torch.tensor([7, 20, 9, 8, 12])
     batch = Sampler(Layout.plan(config, 5), counts, config).sample("icl_trained", 3000, rng())
     assert torch.arange(5).repeat_interleave(counts)[batch.tokens[:, ::2] - 5].equal(batch.classes)
     assert len(batch.tokens[:, ::2].unique()) == 36 and (distinct(batch.tokens[:, ::2]) == 9).all()
@@ -164,9 +165,11 @@ def test_swap_class_changes_a_query_that_the_context_cannot_answer(model, ranks,
 def test_a_counterfactual_changes_its_own_step_and_nothing_else(model, name):
     to_ranks = (1, 20) if name == "change-rank" else None
     pairs = mechicl.sample_pairs(model, name, 300, label_ranks=(30, 60), to_ranks=to_ranks)
-    clean, corrupt = pairs.clean, pairs.corrupt
+    clean = pairs.clean
+    corrupt = pairs.corrupt
     assert clean.tokens.equal(mechicl.sample_episodes(model, "icl", 300, label_ranks=(30, 60)).tokens)
-    label, query = torch.arange(17) % 2 == 1, torch.arange(17) == 16
+    label = torch.arange(17) % 2 == 1
+    query = torch.arange(17) == 16
     matching = (clean.classes == clean.classes[:, -1:]).repeat_interleave(2, dim=1)[:, :17]
     changed = {"swap-images": ~label & ~query, "swap-query": query, "remove-support": matching & ~label & ~query}
     assert ((clean.tokens != corrupt.tokens) == changed.get(name, label)).all()

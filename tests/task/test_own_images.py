@@ -103,7 +103,8 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 def test_lossless_ways_give_the_same_pixels(plain, tmp_path, way):
-    found, expected = read(save(tmp_path, **WAYS[way])), read(plain)
+    found = read(save(tmp_path, **WAYS[way]))
+    expected = read(plain)
     assert_same(found, expected)
     assert found.fingerprint == expected.fingerprint
 
@@ -217,7 +218,9 @@ def test_data_is_read_in_the_format_of_the_stored_run(tmp_path):
     config = Config(data=str(data), classes=4, heldout_characters=2, layers=1, encoder_steps=0)
     first = files.read_characters(data, 28, 7, "dark", upgrade.reading(1))
     assert first.counts.tolist() != read(data).counts.tolist()
-    old, borrower, images = RunFolder(tmp_path), RunFolder(tmp_path / "data"), RunInputs(config, first).prepare(CPU)
+    old = RunFolder(tmp_path)
+    borrower = RunFolder(tmp_path / "data")
+    images = RunInputs(config, first).prepare(CPU)
     old.write_config(config), Trainer(config, images, CPU).save_weights(old.model_file)
     replace(images, data_format=None).save(old.images_file)
     with pytest.raises(MechiclError, match="not the data"):
@@ -307,7 +310,8 @@ def test_training_adapts_to_small_data_and_says_so(plain, call):
 def test_a_copy_of_a_class_is_the_same_class(plain, tmp_path, capsys):
     for name in ("first", "second"):
         shutil.make_archive(tmp_path / name, "zip", plain)
-    found, expected = read(tmp_path), read(plain)
+    found = read(tmp_path)
+    expected = read(plain)
     assert "53 images are identical" in capsys.readouterr().err
     assert sorted(found.counts.tolist()) == sorted(COUNTS)
     assert found.pixels.unique(dim=0).equal(expected.pixels.unique(dim=0))

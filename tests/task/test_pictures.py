@@ -44,7 +44,8 @@ def test_every_container_gives_the_same_pixels(seed, shades, ink):
     if shades == 2:
         arrays += [levels > 0, levels // 255]
     for array in arrays:
-        image, tensor = Image.fromarray(array), torch.from_numpy(array)
+        image = Image.fromarray(array)
+        tensor = torch.from_numpy(array)
         channels_first = torch.atleast_3d(tensor).permute(2, 0, 1)
         for picture in (array, array.tolist(), image, tensor, channels_first):
             assert read_picture(picture, ink).equal(expected)

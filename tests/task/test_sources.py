@@ -121,7 +121,8 @@ def test_bad_data_is_named(unpacked, tmp_path):
 
 
 def test_glyphs_are_a_fixed_sequence_of_tellable_characters():
-    few, more = draw_glyphs(28, 3), draw_glyphs(28, 30)
+    few = draw_glyphs(28, 3)
+    more = draw_glyphs(28, 30)
     assert few.pixels.equal(more.pixels[:60])
     drawings = more.pixels.view(30, 20, -1).float()
     assert not drawings[:, 0].equal(drawings[:, 1])
@@ -151,7 +152,8 @@ def test_pre_training_draws_two_images_of_no_held_out_character():
 
 
 def test_the_eight_commonest_classes_are_one_character_rotated_and_flipped():
-    config, characters = Config(classes=16, heldout_characters=2), draw_glyphs(28, 4)
+    config = Config(classes=16, heldout_characters=2)
+    characters = draw_glyphs(28, 4)
     layout = Layout.plan(config, 4)
     bank = PixelBank(characters, layout, images_per_class(characters, layout, config), 20)
     drawing = characters.pixels[2 * 20 + 5].numpy()

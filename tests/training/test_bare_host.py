@@ -57,7 +57,8 @@ def test_a_rehearsal_of_the_gpu_script(bare, tmp_path):
 
 
 def test_each_call_goes_on_where_the_last_one_ran_out_of_time(tmp_path, monkeypatch):
-    begun, outcomes = [], iter(["passed", "failed", "too slow", *["passed"] * 4, "paused", "passed"])
+    begun = []
+    outcomes = iter(["passed", "failed", "too slow", *["passed"] * 4, "paused", "passed"])
     monkeypatch.setattr(gpu.Call, "do", lambda self, piece: begun.append(piece) or next(outcomes))
     flags = ["--device", "cpu", "--smoke", "--out", str(tmp_path)]
     with pytest.raises(MechiclError, match="--only step-paper"):

@@ -217,6 +217,7 @@ def test_an_edit_that_fails_halfway_is_made_once(tiny, tmp_path, tied):
     with pytest.raises(Exception, match="the log is full"):
         tiny(tmp_path, on_step=halve, tie_output=tied)
     resumed = tiny(tmp_path, resume=True, on_step=halve)
-    whole, plain = tiny(on_step=halve, tie_output=tied), tiny(tie_output=tied)
+    whole = tiny(on_step=halve, tie_output=tied)
+    plain = tiny(tie_output=tied)
     assert resumed.W_U.equal(whole.W_U) and resumed.b_U.equal(whole.b_U)
     assert (whole.W_U.norm() / plain.W_U.norm()).item() == pytest.approx(1 / 16, rel=0.1)

@@ -24,7 +24,8 @@ from mechicl.training.inputs import RunInputs
 from mechicl.training.trainer import Trainer, learning_rate, wants_bf16
 from probes.core.running import run
 
-SMOKE, CPU = PRESETS["smoke"], torch.device("cpu")
+SMOKE = PRESETS["smoke"]
+CPU = torch.device("cpu")
 RECIPES = {"frozen": {}, "joint": {"joint": True, "noise": 0.1, "labels_per_class": 2}}
 RECIPES["paper"] = {"joint": True, "norm_episodes": 2, "init": "paper", "encoder_steps": 0, "layers": 1}
 
@@ -67,8 +68,10 @@ def test_the_probes_stay_on_the_model_s_device_and_never_wait(model):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["frozen", "paper"])
 def test_the_step_compiles_as_one_graph_with_the_eager_gradients(recipe, unchecked):
-    training, gradients = trainer(recipe, "cpu"), []
-    network, batch = training.network, training.sampler.mixture(4, torch.Generator(), 0.9)
+    training = trainer(recipe, "cpu")
+    gradients = []
+    network = training.network
+    batch = training.sampler.mixture(4, torch.Generator(), 0.9)
     images = network.fetch(batch.tokens, torch.Generator())
     for loss in (network.loss, torch.compile(network.loss, fullgraph=True, backend="aot_eager")):
         gradients.append(
@@ -111,7 +114,8 @@ def test_a_failed_capture_falls_back_to_the_plain_step_and_loses_no_step(monkeyp
     monkeypatch.setattr(torch.cuda, "graph", failing_capture)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock())
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    asked, plain = trainer("frozen", "cpu"), trainer("frozen", "cpu")
+    asked = trainer("frozen", "cpu")
+    plain = trainer("frozen", "cpu")
     asked.update.graphed = True
     assert_close(weights_after(asked, 6), weights_after(plain, 6), atol=0, rtol=0)
     assert not asked.update.captured and capsys.readouterr().err.count("Could not capture") == 1
@@ -131,7 +135,8 @@ def test_the_paper_s_presets_keep_float32_on_a_gpu_that_has_bfloat16(monkeypatch
 
 
 def test_the_accelerator_s_encoder_is_channels_last_from_its_stem_on():
-    encoder, layouts = Encoder(28, False, stream(0)), []
+    encoder = Encoder(28, False, stream(0))
+    layouts = []
     for unit in (encoder.stem, encoder.blocks[0]):
         unit.register_forward_hook(lambda _, inputs, output: layouts.append(output.stride(1)))
     with mock.patch("torch.compiler.is_compiling", return_value=True):
@@ -142,7 +147,8 @@ def test_the_accelerator_s_encoder_is_channels_last_from_its_stem_on():
 
 
 def test_recurrent_cells_stay_out_of_cuda_s_autocast():
-    model, seen = Recurrent(SMOKE.override({"architecture": "lstm"}), 10, stream(0)), []
+    model = Recurrent(SMOKE.override({"architecture": "lstm"}), 10, stream(0))
+    seen = []
     model.cells.register_forward_pre_hook(lambda *_: seen.append(torch.is_autocast_enabled("cuda")))
     torch.set_autocast_enabled("cuda", True)
     try:
@@ -169,7 +175,8 @@ def test_the_probes_check_themselves_without_tf32_and_put_it_back(model, unrelat
 
 
 def test_zipf_s_law_holds_where_randint_has_32_bits(monkeypatch):
-    sampler, randint = trainer("frozen", "cpu").sampler, torch.randint
+    sampler = trainer("frozen", "cpu").sampler
+    randint = torch.randint
     rng = stream(0)
 
     def narrow(*args, generator, **kwargs):

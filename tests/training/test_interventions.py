@@ -30,7 +30,8 @@ def rows(model):
 
 def moved(model):
     """The weights that training changed. One of attention's has an entry for each head."""
-    before, found = mechicl.load(model.cfg.model_name, step=0).state_dict(), {}
+    before = mechicl.load(model.cfg.model_name, step=0).state_dict()
+    found = {}
     for name, after in model.state_dict().items():
         by_head = ".attn." in name and not name.endswith("b_O")
         parts = {f"{name}/{head}": (after[head], before[name][head]) for head in range(3)} if by_head else {}
@@ -57,7 +58,8 @@ FUNCTIONS = {"blocks.0.attn.hook_pattern": previous_token, "blocks.1.attn.hook_p
 
 
 def test_what_is_frozen_stays_to_the_bit_even_under_decay_and_all_else_trains(tiny):
-    everything, found = moved(tiny()), moved(tiny(freeze="W_U,L0,L1H2,L1MLP.W_out", weight_decay=0.5))
+    everything = moved(tiny())
+    found = moved(tiny(freeze="W_U,L0,L1H2,L1MLP.W_out", weight_decay=0.5))
     frozen = {name for name in everything if name.startswith("blocks.0.") or name.endswith(("/2", "W_U", "W_out"))}
     assert len(frozen) > 30 and everything - found == frozen
 
@@ -65,7 +67,13 @@ def test_what_is_frozen_stays_to_the_bit_even_under_decay_and_all_else_trains(ti
 def test_a_recurrent_layer_freezes_too(tiny):
     model = tiny(architecture="lstm", freeze="W_E,L1")
     assert {name.rpartition(".")[2] for name in moved(model)} == {
-        *("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "w_final", "b_final", "W_U", "b_U")
+        "weight_ih_l0",
+        "weight_hh_l0",
+        "bias_ih_l0",
+        "w_final",
+        "b_final",
+        "W_U",
+        "b_U",
     }
 
 
@@ -74,7 +82,8 @@ def test_a_recurrent_layer_freezes_too(tiny):
 )
 def test_weight_decay_is_adam_w_on_the_named_matrices(tiny, decay_on, names):
     found = tiny(weight_decay=30, decay_on=decay_on)
-    model, trainer = mechicl.load(found.cfg.model_name, step=0), Trainer(*read_matching(folder_of(found)), CPU)
+    model = mechicl.load(found.cfg.model_name, step=0)
+    trainer = Trainer(*read_matching(folder_of(found)), CPU)
     weights = {name: p for name, p in model.named_parameters() if not name.startswith("encoder") and "b_K" not in name}
     decays = {name: any(part in name for part in np.atleast_1d(names)) for name in weights}
     optimizer = torch.optim.AdamW([{"params": [weights[name]], "weight_decay": 30 * decays[name]} for name in weights])
@@ -101,7 +110,8 @@ def test_lists_and_numbers_mean_the_same_however_they_are_written():
 
 
 def test_functions_train_as_the_named_clamps_that_they_spell_out(tiny):
-    named, spelled = tiny(clamp="previous-token,match"), tiny(clamp=FUNCTIONS)
+    named = tiny(clamp="previous-token,match")
+    spelled = tiny(clamp=FUNCTIONS)
     assert rows(spelled) == [pytest.approx(row, abs=1e-3) for row in rows(named)]
     assert rows(named)[0]["induction"] == pytest.approx(1) == rows(named)[0]["previous_token"]
     tokens = mechicl.sample_episodes(named, "bursty", 8).tokens

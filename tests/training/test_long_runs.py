@@ -118,7 +118,8 @@ def test_real_signals_and_a_second_writer(tmp_path, command, call):
     flags = ["--device", "cpu", "--save-every", "9"]
     settings = ["--preset", "smoke", "--steps", "400", "--batch-size", "8", "--eval-episodes", "8"]
     assert call("train", *flags, *settings, "--out", "alone")[0] == 0
-    folder, arguments = RunFolder(tmp_path / "cut"), [*settings, "--out", "cut"]
+    folder = RunFolder(tmp_path / "cut")
+    arguments = [*settings, "--out", "cut"]
     for number, rows in [(signal.SIGKILL, 2), (signal.SIGINT, 6)]:
         argv = [sys.executable, "-m", "mechicl.train", *flags, *arguments]
         with subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
@@ -144,7 +145,8 @@ def test_a_run_that_pauses_at_every_step_ends_as_one_left_alone(call, tmp_path, 
     call("train", *flags, "--out", "alone")
     status, out, _ = call("train", *flags, "--out", "my run", "--max-minutes", "1e-9")
     assert status == 0 and out.startswith("Paused my run at step 1,")
-    following, steps = out.splitlines()[-1], []
+    following = out.splitlines()[-1]
+    steps = []
     while "--resume" in following:
         status, out, _ = call("train", *shlex.split(following)[3:], "--json")
         said = json.loads(out)
@@ -155,7 +157,8 @@ def test_a_run_that_pauses_at_every_step_ends_as_one_left_alone(call, tmp_path, 
 
 
 def test_a_time_limit_counts_minutes_from_the_start(tmp_path, monkeypatch):
-    clock, step = [1000.0], Step.__call__
+    clock = [1000.0]
+    step = Step.__call__
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(Step, "__call__", lambda *args, **more: (step(*args, **more), clock.append(clock.pop() + 25)))
     with pytest.raises(Paused, match=r"at step 5$"):
@@ -178,7 +181,8 @@ def test_a_full_disk_keeps_the_last_good_state(tmp_path, monkeypatch, alone):
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_state(tmp_path, monkeypatch):
-    calls, step = [], Step.__call__
+    calls = []
+    step = Step.__call__
 
     def poisoned(self, images, labels, rate, **more):
         calls.append(rate)

@@ -33,7 +33,8 @@ def test_pattern_scores_are_the_probes(trained, pattern):
 def test_logit_parts_are_transformer_lens_attributions(trained):
     episodes = mechicl.sample_episodes(trained, "bursty", 16)
     logits, cache = trained.run_with_cache(episodes.tokens)
-    right, last = episodes.labels[:, -1], logits[:, -1]
+    right = episodes.labels[:, -1]
+    last = logits[:, -1]
     direction = trained.tokens_to_residual_directions(right) - trained.W_U.mean(dim=1) * trained.ln_final.w
     mlps = sum(cache["mlp_out", layer] for layer in range(2))[None, :, -1]
     heads = cache.stack_head_results(pos_slice=-1).sum(dim=0, keepdim=True)
@@ -45,5 +46,7 @@ def test_logit_parts_are_transformer_lens_attributions(trained):
 
 def test_the_best_head_is_found_and_scored_on_different_episodes():
     scores = torch.zeros(4, 1, 2)
-    scores[::2, 0, 0], scores[1::2, 0, 0], scores[1::2, 0, 1] = 1.0, 0.25, 9.0
+    scores[::2, 0, 0] = 1.0
+    scores[1::2, 0, 0] = 0.25
+    scores[1::2, 0, 1] = 9.0
     assert best_head(scores) == 0.25

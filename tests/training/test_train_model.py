@@ -69,10 +69,8 @@ def test_resuming_needs_no_source_and_a_function_keeps_its_named_clamps(tiny, tm
 
 def test_a_sweep_refuses_a_source_that_has_changed(tiny, plain, tmp_path):
     mechicl.save(plain, tmp_path / "source")
-    runs, store = (
-        plan("grid", Study("", [{}]), "smoke", {"init_from": str(tmp_path / "source")}, {}, 1),
-        Store(tmp_path),
-    )
+    runs = plan("grid", Study("", [{}]), "smoke", {"init_from": str(tmp_path / "source")}, {}, 1)
+    store = Store(tmp_path)
     assert fit_to_data(runs, store) == fit_to_data(runs, store)
     shutil.rmtree(tmp_path / "source")
     mechicl.save(tiny(seed=1), tmp_path / "source")

@@ -22,7 +22,8 @@ from mechicl.training.options import Options
 from mechicl.training.run import start
 from mechicl.training.trainer import Trainer, learning_rate
 
-SMOKE, CPU = PRESETS["smoke"], torch.device("cpu")
+SMOKE = PRESETS["smoke"]
+CPU = torch.device("cpu")
 
 
 def test_the_paper_s_schedule():
@@ -76,7 +77,8 @@ def test_the_loss_falls_and_the_folder_is_whole(smoke_run):
 def test_the_paper_preset_trains_its_encoder_and_opens_without_its_data(tmp_path):
     small = {"data": "glyphs", "classes": 6, "steps": 2, "batch_size": 2, "eval_episodes": 2, "warmup_steps": 1}
     run = start(PRESETS["paper"].override(small), tmp_path / "run", Options(device="cpu")).path
-    before, model = mechicl.load(run, step=0), mechicl.load(run)
+    before = mechicl.load(run, step=0)
+    model = mechicl.load(run)
     assert not model.encoder.stem.weight.equal(before.encoder.stem.weight)
     batch = mechicl.sample_episodes(model, "icl", 2)
     assert model.pixels(batch.tokens).shape == (2, 9, 105, 105)
@@ -86,7 +88,8 @@ def test_the_paper_preset_trains_its_encoder_and_opens_without_its_data(tmp_path
 @pytest.mark.parametrize(("size", "moved"), [(0, [0, 1, 2, 3, 4]), (2, [2, 3]), (3, [3, 4]), (8, [0, 1, 2, 3, 4])])
 def test_an_episode_shares_batch_norm_with_its_group_alone(size, moved):
     config = SMOKE.override({"joint": True, "encoder_steps": 0, "classes": 4, "norm_episodes": size})
-    network, images = Trainer(config, RunInputs(config).prepare(CPU), CPU).network, torch.rand(5, 9, 28, 28)
+    network = Trainer(config, RunInputs(config).prepare(CPU), CPU).network
+    images = torch.rand(5, 9, 28, 28)
     change = network.vectors(images) - network.vectors(images.index_fill(0, torch.tensor(3), 1))
     assert (change.abs().amax(dim=(1, 2)) > 1e-2).nonzero().flatten().tolist() == moved
 
@@ -138,7 +141,8 @@ def test_bf16_needs_the_instructions(monkeypatch, smoke_run):
 @pytest.mark.slow
 def test_bf16_learns_a_small_task_as_well():
     config = SMOKE.override({"encoder_steps": 60, "steps": 250, "batch_size": 16, "eval_episodes": 256})
-    images, rows = RunInputs(config).prepare(CPU), []
+    images = RunInputs(config).prepare(CPU)
+    rows = []
     for precision in ("fp32", "bf16"):
         trainer = Trainer(config.override({"precision": precision}), images, CPU)
         while trainer.step < config.steps:
@@ -150,7 +154,8 @@ def test_bf16_learns_a_small_task_as_well():
 
 def test_bf16_follows_fp32():
     config = SMOKE.override({"joint": True, "batch_size": 8, "eval_episodes": 2})
-    images, losses = RunInputs(config).prepare(CPU), []
+    images = RunInputs(config).prepare(CPU)
+    losses = []
     for precision in ("fp32", "bf16"):
         trainer = Trainer(config.override({"precision": precision}), images, CPU)
         for _ in range(15):

@@ -73,7 +73,8 @@ CURE_TABLES: list[Callable[[Tables], Table]] = [*(partial(band_table, measure) f
 def draw_cure(figure: Figure, study: Tables) -> None:
     """The usual recipe and the cure are drawn boldly, and the other conditions thinly."""
     found = _by_band(study)
-    names, bands = list(found["name"].unique()), list(found.band.unique())
+    names = list(found["name"].unique())
+    bands = list(found.band.unique())
     others = iter(seaborn.color_palette("husl", len(names)))
     bold = {"usual recipe": "0.1", "tied, frozen, no bias": "C0"}
     colours = {name: bold.get(name) or next(others) for name in names}

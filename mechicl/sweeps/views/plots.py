@@ -50,7 +50,8 @@ class _Line:
 
 def plot_study(tables: Tables, study: str, title: str) -> Figure:
     """Lines are means over seeds, and bands reach from the lowest seed to the highest. A search shows every run."""
-    tables, search = tables.of(study), study == "architecture"
+    tables = tables.of(study)
+    search = study == "architecture"
     lines = _lines(tables.runs, _SEARCHED if search else ())
     with seaborn.axes_style("ticks"):
         figure = Figure(
@@ -91,7 +92,8 @@ def _lines(runs: pd.DataFrame, pooled: tuple[str, ...]) -> list[_Line]:
         return [text.replace("$", r"\$") for text in texts]
 
     runs = runs.assign(label=named(names), hue=named([n for n in names if n not in dashed]), dash=named(dashed))
-    hues, dashes = list(runs.hue.unique()), list(runs.dash.unique())
+    hues = list(runs.hue.unique())
+    dashes = list(runs.dash.unique())
     palette = seaborn.color_palette("colorblind" if len(hues) <= 10 else "husl", len(hues))
     lines = []
     for (label, hue, dash), rows in runs.groupby(["label", "hue", "dash"], sort=False):
@@ -116,7 +118,8 @@ def _draw_curves(figure: Figure, curves: pd.DataFrame, lines: list[_Line], every
                 _draw_spread(ax, rows[rows.status == "finished"], "step", column, line)
             if (value := published(line.runs.iloc[0]).get(column)) is not None:
                 # Side by side past the curves' end, since many of them are equal.
-                place, beside = 1.01 + 0.12 * index / len(lines), ax.get_yaxis_transform()
+                place = 1.01 + 0.12 * index / len(lines)
+                beside = ax.get_yaxis_transform()
                 ax.plot(place, value, "<", color=line.style["color"], transform=beside, clip_on=False, scalex=False)
 
 

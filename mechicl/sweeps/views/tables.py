@@ -54,7 +54,8 @@ def show(chosen: Mapping[str, Study], tables: Tables, figures: Mapping[str, Path
         print(f"\n{name}, {chosen[name].question}\n{len(runs)} runs, {minutes:.1f} minutes of training")
         costs = ["parameters", "TFLOP"] if runs.architecture.nunique() > 1 else []
         mine = [column for column in runs if any(column == each or column.startswith(f"{each}_") for each in own)]
-        titles, rows = _COLUMNS | dict(zip(mine, mine, strict=True)), []
+        titles = _COLUMNS | dict(zip(mine, mine, strict=True))
+        rows = []
         for condition, group in runs.groupby("condition", sort=False):
             rows.append([condition + _diverged(group), str(len(group)), *(_cell(group, name) for name in titles)])
             if costs:

@@ -20,12 +20,15 @@ def without_copies(characters: Characters, contents: Sequence[Hashable], min_ima
     """
     classes: dict[str, list[int]] = {}
     owners: dict[Hashable, str] = {}
-    example, copies, dropped = "", 0, []
+    example = ""
+    copies = 0
+    dropped = []
     for name, rows in zip(characters.names, torch.arange(len(contents)).split(characters.counts.tolist()), strict=True):
         new = [row for row in rows.tolist() if contents[row] not in owners]
         shared = Counter(owners[contents[row]] for row in rows.tolist() if contents[row] in owners)
         for other, count in shared.most_common(1):
-            example, copies = example or f"{name} and {other}", copies + len(rows) - len(new)
+            example = example or f"{name} and {other}"
+            copies = copies + len(rows) - len(new)
             name = other if 2 * count >= min(len(rows), len(classes[other])) else name
         if name in classes or len(new) >= min_images:
             classes.setdefault(name, []).extend(new)

@@ -62,7 +62,8 @@ def _from_array(picture: Any) -> Image.Image:
 
 def _levels(array: np.ndarray) -> Float[np.ndarray, "..."]:
     """From 0 to 255, whether the array runs to 1, to 255 or, in whole numbers, to 65,535."""
-    levels, is_float = array.astype(np.float32), array.dtype.kind == "f"
+    levels = array.astype(np.float32)
+    is_float = array.dtype.kind == "f"
     low, high = levels.min(), levels.max()
     # Resampling makes floats overshoot. Those that reach a little further may be either that or a very dark picture.
     white = (1 if high <= 1.5 else 255) if is_float else (1 if high <= 1 else 255 if high <= 255 else 65_535)
@@ -81,7 +82,8 @@ def decode(content: bytes, shown: str, ink: str, stretch: bool = True) -> tuple[
     """As ``to_grey``. ``shown`` names the file in errors. The size is checked before any pixel is unpacked."""
     too_large = f"{shown} has more than {MAX_PIXELS:,} pixels, which is the limit: shrink it, or remove it."
     # Pillow allows 1 MB a chunk, which an editor's history often passes.
-    usual, PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_CHUNK, MAX_METADATA_BYTES
+    usual = PngImagePlugin.MAX_TEXT_CHUNK
+    PngImagePlugin.MAX_TEXT_CHUNK = MAX_METADATA_BYTES
     try:
         with warnings.catch_warnings(action="ignore"):
             image = Image.open(io.BytesIO(content), formats=sorted(set(FORMATS.values())))

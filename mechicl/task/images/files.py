@@ -76,7 +76,8 @@ def _in_order(files: list[File], reading: Reading) -> list[File]:
 
 def _by_folder(files: Iterable[File], path: Path, suffixes: tuple[str, ...]) -> Folders:
     folders: Folders = defaultdict(list)
-    total, others = 0, []
+    total = 0
+    others = []
     for file in files:
         if (name := file.parts[-1].lower()).endswith(_OTHER_IMAGES):
             others.append(file.shown)

@@ -30,7 +30,8 @@ class PixelBank(nn.Module):
 
     def __init__(self, characters: Characters, layout: Layout, counts: Int[Tensor, " class"], exemplars: int) -> None:
         super().__init__()
-        self.characters, self.size = characters, characters.pixels.shape[-1]
+        self.characters = characters
+        self.size = characters.pixels.shape[-1]
         classes = torch.arange(layout.classes).repeat_interleave(counts)
         exemplar = torch.arange(len(classes)) - first_ids(counts)[classes]
         character = layout.character_of(classes)
@@ -58,7 +59,8 @@ class TokenPixels:
     """The picture that an image's id always means, with its noise."""
 
     def __init__(self, bank: PixelBank, config: Config) -> None:
-        self.bank, self.config = bank, config
+        self.bank = bank
+        self.config = config
         self.batch = max(1, _PIXELS_PER_BATCH // bank.size**2)
         self._states = [stream(config.seed, "stored noise").get_state()]
 
@@ -67,7 +69,8 @@ class TokenPixels:
         if not self.config.noise:
             return pixels
         if self.config.noise_draws:
-            ids, noise = ids.cpu(), torch.empty(pixels.shape)
+            ids = ids.cpu()
+            noise = torch.empty(pixels.shape)
             for number in (ids // self.batch).unique().tolist():
                 chosen = ids // self.batch == number
                 noise[chosen] = self._stored_noise(number)[ids[chosen] % self.batch]

@@ -49,7 +49,8 @@ def fitted(config: Config, characters: Characters, given: Collection[str]) -> tu
     """
     if config.init_from:
         return config, ""
-    found, changes = len(characters.counts), {}
+    found = len(characters.counts)
+    changes = {}
     heldout = config.heldout_characters
     if config.classes > (found - heldout) * TRANSFORMS:
         if "heldout_characters" not in given and heldout > max(2, found // 5):

@@ -44,7 +44,8 @@ def _parameter(value: Tensor) -> nn.Parameter:
 class FastBlock(nn.Module):
     def __init__(self, weights: Weights, layer: int) -> None:
         super().__init__()
-        self.layer, (self.heads, self.d_head, self.d_model) = layer, weights["attn.W_O"].shape
+        self.layer = layer
+        self.heads, self.d_head, self.d_model = weights["attn.W_O"].shape
         self.names = [name for name in _UNCHANGED if name in weights]
         matrices, biases = (torch.stack([weights[f"attn.{kind}_{part}"] for part in "QKV"]) for kind in "Wb")
         self.W_QKV = _parameter(rearrange(matrices, "part head model d_head -> model (part head d_head)"))
@@ -58,7 +59,8 @@ class FastBlock(nn.Module):
 
     def weights(self) -> Weights:
         matrices = self.W_QKV.view(self.d_model, 3, self.heads, self.d_head).permute(1, 2, 0, 3)
-        weights, biases = dict(zip(self.names, self.rest, strict=True)), self.b_QKV.view(3, self.heads, self.d_head)
+        weights = dict(zip(self.names, self.rest, strict=True))
+        biases = self.b_QKV.view(3, self.heads, self.d_head)
         for index, part in enumerate("QKV"):
             weights |= {f"attn.W_{part}": matrices[index], f"attn.b_{part}": biases[index]}
         return weights | {"attn.W_O": self.W_O.view(self.heads, self.d_head, self.d_model)}
@@ -72,11 +74,13 @@ class FastBlock(nn.Module):
         seen: list[tuple[Tensor, ...]] | None = None,
     ) -> Float[Tensor, "out d_model"]:
         """Rows are the positions of ``n`` episodes, laid end to end. ``seen`` collects the parts of a ``Trace``."""
-        own, d_model = self.unfused(), self.d_model
+        own = self.unfused()
+        d_model = self.d_model
         qkv = self._project(x, n)
         z = self._held(_attend(qkv, query_only), qkv, clamping)
         attended = torch.addmm(own["attn.b_O"], z.reshape(-1, d_model), self.W_O)
-        x, recalled = (x.view(n, -1, d_model)[:, -1] if query_only else x) + attended, None
+        x = (x.view(n, -1, d_model)[:, -1] if query_only else x) + attended
+        recalled = None
         if "mlp.W_in" in own:
             normed = F.layer_norm(x, (d_model,), own["ln2.w"], own["ln2.b"], EPS)
             neurons = _gelu(torch.addmm(own["mlp.b_in"], normed, own["mlp.W_in"]))
@@ -104,7 +108,8 @@ class FastBlock(nn.Module):
     ) -> Float[Tensor, "n out head d_head"]:
         """A clamped head mixes its values again, so that the others keep their kernel."""
         for head, ideal in clamping.ideals(self.layer, qkv.shape[1], z).items():
-            ideal, chosen = ideal[:, -z.shape[1] :], torch.arange(self.heads, device=z.device)[:, None] == head
+            ideal = ideal[:, -z.shape[1] :]
+            chosen = torch.arange(self.heads, device=z.device)[:, None] == head
             z = torch.where(ideal.any(dim=-1)[..., None, None] & chosen, (ideal @ qkv[:, :, 2, head])[:, :, None], z)
         return z
 
@@ -116,8 +121,10 @@ class FastTransformer(nn.Module):
         super().__init__()
         self.W_E = _parameter(weights["embed.W_E"])
         self.blocks = nn.ModuleList(FastBlock(under(f"blocks.{layer}.", weights), layer) for layer in range(layers))
-        self.w_final, self.b_final = _parameter(weights["ln_final.w"]), _parameter(weights["ln_final.b"])
-        self.W_U, self.b_U = None if tied else _parameter(weights["unembed.W_U"]), _parameter(weights["unembed.b_U"])
+        self.w_final = _parameter(weights["ln_final.w"])
+        self.b_final = _parameter(weights["ln_final.b"])
+        self.W_U = None if tied else _parameter(weights["unembed.W_U"])
+        self.b_U = _parameter(weights["unembed.b_U"])
         self.register_buffer("W_pos", sinusoids(positions, len(self.w_final)), persistent=False)
 
     @property
@@ -136,7 +143,8 @@ class FastTransformer(nn.Module):
     def forward(
         self, images: Float[Tensor, "n slot d_model"], labels: Int[Tensor, "n slot"], clamping: Clamping = FREE
     ) -> Float[Tensor, "n label"]:
-        x, copy = self.embed(images, labels), clamping.copy
+        x = self.embed(images, labels)
+        copy = clamping.copy
         for layer, block in enumerate(self.blocks):
             assert isinstance(block, FastBlock)
             if copy is not None and copy.layer == layer:
@@ -148,7 +156,8 @@ class FastTransformer(nn.Module):
     def trace(
         self, images: Float[Tensor, "n slot d_model"], labels: Int[Tensor, "n slot"], clamping: Clamping = FREE
     ) -> Trace:
-        x, seen = self.embed(images, labels), list[tuple[Tensor, ...]]()
+        x = self.embed(images, labels)
+        seen = list[tuple[Tensor, ...]]()
         for block in self.blocks:
             x = block(x, len(labels), False, clamping, seen)
         patterns, heads, mlps = (torch.stack(part, dim=1) for part in zip(*seen, strict=True))
@@ -202,7 +211,8 @@ def _pattern(qkv: Float[Tensor, "n position 3 head d_head"], query_only: bool) -
     q, k, v = qkv.permute(2, 0, 3, 4, 1).reshape(3, n * heads, d_head, positions)
     mask = qkv.new_full((positions, positions), -math.inf).tril(-1)
     if query_only:
-        q, mask = q[..., -1:], mask[:, -1:]
+        q = q[..., -1:]
+        mask = mask[:, -1:]
     return q, k, v, torch.baddbmm(mask, k.mT, q, alpha=d_head**-0.5).softmax(dim=1)
 
 

@@ -39,11 +39,14 @@ def encode_groups(
 
 def _stem(kernels: Kernels, stem: ConvNorm, images: Float[Tensor, "n 1 size size"], groups: int) -> Laned:
     # Moments about a typical pixel, since mostly white images would cancel catastrophically about zero.
-    origin, side, taps = images.mean().item(), -(-images.shape[-1] // stem.stride), stem.kernel**2
+    origin = images.mean().item()
+    side = -(-images.shape[-1] // stem.stride)
+    taps = stem.kernel**2
     padded = F.pad(images, same_padding(images.shape[-1], stem.kernel, stem.stride) * 2) - origin
     sets = groups // kernels.lanes
     x = rearrange(padded, "(set lane image) 1 h w -> set image h w lane", set=sets, lane=kernels.lanes).contiguous()
-    first, second = x.new_zeros(sets, taps, kernels.lanes), x.new_zeros(sets, taps, taps, kernels.lanes)
+    first = x.new_zeros(sets, taps, kernels.lanes)
+    second = x.new_zeros(sets, taps, taps, kernels.lanes)
     kernels("patch_moments", x, first, second, *x.shape[:3], side)
     first, second = (sums.movedim(-1, 1).flatten(0, 1) / (x.shape[1] * side**2) for sums in (first, second))
     weights, biases = fold_stem(stem, first, second.triu() + second.triu(1).mT, origin)
@@ -69,7 +72,8 @@ class _Stem(torch.autograd.Function):
     def forward(ctx: Any, kernels: Kernels, x: Tensor, weights: Tensor, biases: Tensor, side: int) -> Tensor:
         y = x.new_empty(*x.shape[:2], ((side + 1) // 2) ** 2, *biases.shape[1:])
         winner = torch.empty_like(y, dtype=torch.int8)
-        ctx.kernels, ctx.sizes = kernels, (*x.shape[:3], side)
+        ctx.kernels = kernels
+        ctx.sizes = (*x.shape[:3], side)
         kernels("stem", x, weights, biases, y, winner, *ctx.sizes)
         ctx.save_for_backward(x, weights, biases, winner)
         return y
@@ -97,26 +101,36 @@ class _ConvNorm(torch.autograd.Function):
         b: Tensor,
         shortcut: Tensor | None,
     ) -> Tensor:
-        (sets, n, pixels, inputs, lanes), outputs, norm = x.shape, len(W), unit.norm
+        sets, n, pixels, inputs, lanes = x.shape
+        outputs = len(W)
+        norm = unit.norm
         reads, read_by = _reads(pixels, unit.kernel, unit.stride)
         taps, places = reads.shape
-        normal, scale = x.new_empty(sets, n, places, outputs, lanes), x.new_empty(sets, outputs, lanes)
-        y, averages = torch.empty_like(normal), (norm.running_mean, norm.running_var)
+        normal = x.new_empty(sets, n, places, outputs, lanes)
+        scale = x.new_empty(sets, outputs, lanes)
+        y = torch.empty_like(normal)
+        averages = (norm.running_mean, norm.running_var)
         kernels("convolve", x, W, reads, normal, sets * n, pixels, places, taps, inputs, outputs, taps, inputs * taps)
         kernels("batch_norm", normal, w, b, shortcut, y, scale, *averages, relu, sets, n * places, outputs)
         assert norm.num_batches_tracked is not None
         norm.num_batches_tracked.add_(1)
-        ctx.kernels, ctx.relu, ctx.has_shortcut = kernels, relu, shortcut is not None
+        ctx.kernels = kernels
+        ctx.relu = relu
+        ctx.has_shortcut = shortcut is not None
         ctx.save_for_backward(x, W, w, normal, scale, y, reads, read_by)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, W, w, normal, scale, y, reads, read_by = ctx.saved_tensors
-        (sets, n, pixels, inputs, _), (taps, places), outputs, kernels = x.shape, reads.shape, len(W), ctx.kernels
+        sets, n, pixels, inputs, _ = x.shape
+        taps, places = reads.shape
+        outputs = len(W)
+        kernels = ctx.kernels
         d_x, d_W, d_w, d_b, d_conv = map(torch.empty_like, (x, W, w, w, y))
         d_shortcut = torch.empty_like(y) if ctx.has_shortcut else d_conv
-        given, sizes = (d_y.contiguous(), y, normal, w, scale), (sets, n * places, outputs)
+        given = (d_y.contiguous(), y, normal, w, scale)
+        sizes = (sets, n * places, outputs)
         kernels("batch_norm_backward", *given, d_shortcut, d_conv, d_w, d_b, ctx.relu, *sizes)
         kernels("weight_gradient", d_conv, x, reads, d_W, sets * n, pixels, places, taps, inputs, outputs)
         backwards = sets * n, places, pixels, taps, outputs, inputs, inputs * taps, taps

@@ -18,7 +18,8 @@ class Kernels:
     """``lanes`` is the number of float32 values in a vector register."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        self._library, self.lanes = library, int(library.lanes())
+        self._library = library
+        self.lanes = int(library.lanes())
 
     def __call__(self, name: str, *arguments: Tensor | int | None) -> None:
         """Tensors must be contiguous, and aligned as PyTorch allocates them. Nothing checks their sizes."""

@@ -16,7 +16,8 @@ def transformer_logits(
     kernels: Kernels, model: FastTransformer, images: Float[Tensor, "n slot d_model"], labels: Int[Tensor, "n slot"]
 ) -> Float[Tensor, "n label"]:
     """``model(images, labels)``. Episodes of zeros fill the last register."""
-    n, spare = len(labels), -len(labels) % kernels.lanes
+    n = len(labels)
+    spare = -len(labels) % kernels.lanes
     x = F.pad(model.embed(images, labels).unflatten(0, (n, -1)), (0, 0, 0, 0, 0, spare))
     x = rearrange(x, "n position model -> model (position n)").contiguous()
     for block in model.blocks:
@@ -28,7 +29,8 @@ def transformer_logits(
 def _block(
     kernels: Kernels, block: FastBlock, x: Float[Tensor, "d_model column"], n: int, query_only: bool
 ) -> Float[Tensor, "d_model out"]:
-    own, positions = block.unfused(), x.shape[1] // n
+    own = block.unfused()
+    positions = x.shape[1] // n
     sizes = block.heads, positions, 1 if query_only else positions, n // kernels.lanes
     normed = _LayerNorm.apply(kernels, x, own["ln1.w"], own["ln1.b"])
     z = _Attention.apply(kernels, normed, block.W_QKV, block.b_QKV, sizes)
@@ -43,8 +45,11 @@ def _block(
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Kernels, x: Tensor, w: Tensor, b: Tensor) -> Tensor:
-        y, mean, scale = torch.empty_like(x), x.new_empty(x.shape[1]), x.new_empty(x.shape[1])
-        ctx.kernels, ctx.sizes = kernels, (len(x), x.shape[1] // kernels.lanes)
+        y = torch.empty_like(x)
+        mean = x.new_empty(x.shape[1])
+        scale = x.new_empty(x.shape[1])
+        ctx.kernels = kernels
+        ctx.sizes = (len(x), x.shape[1] // kernels.lanes)
         kernels("layer_norm", x, w, b, y, mean, scale, *ctx.sizes)
         ctx.save_for_backward(x, w, mean, scale)
         return y
@@ -64,7 +69,8 @@ class _Neurons(torch.autograd.Function):
     def forward(ctx: Any, kernels: Kernels, x: Tensor, W: Tensor, b: Tensor) -> Tensor:
         slope = W.T @ x
         y = torch.empty_like(slope)
-        ctx.kernels, ctx.sizes = kernels, (len(y), y.shape[1] // kernels.lanes)
+        ctx.kernels = kernels
+        ctx.sizes = (len(y), y.shape[1] // kernels.lanes)
         kernels("gelu", slope, b, y, *ctx.sizes)
         ctx.save_for_backward(x, W, slope)
         return y
@@ -72,7 +78,8 @@ class _Neurons(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, W, slope = ctx.saved_tensors
-        d_pre, d_b = torch.empty_like(slope), slope.new_empty(len(slope))
+        d_pre = torch.empty_like(slope)
+        d_b = slope.new_empty(len(slope))
         ctx.kernels("gelu_backward", d_y.contiguous(), slope, d_pre, d_b, *ctx.sizes)
         return None, W @ d_pre, x @ d_pre.T, d_b
 
@@ -83,17 +90,21 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Kernels, x: Tensor, W: Tensor, b: Tensor, sizes: tuple[int, ...]) -> Tensor:
         heads, positions, queries, registers = sizes
-        n, qkv = registers * kernels.lanes, W.T @ x
+        n = registers * kernels.lanes
+        qkv = W.T @ x
         visible = sum(range(positions - queries + 1, positions + 1))
-        z, pattern = x.new_empty(len(x), queries * n), x.new_empty(heads * visible * n)
+        z = x.new_empty(len(x), queries * n)
+        pattern = x.new_empty(heads * visible * n)
         kernels("attention", qkv, b, z, pattern, *sizes)
-        ctx.kernels, ctx.sizes = kernels, sizes
+        ctx.kernels = kernels
+        ctx.sizes = sizes
         ctx.save_for_backward(x, W, qkv, pattern)
         return z
 
     @staticmethod
     def backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:
         x, W, qkv, pattern = ctx.saved_tensors
-        d_qkv, d_b = torch.zeros_like(qkv), qkv.new_empty(len(qkv))
+        d_qkv = torch.zeros_like(qkv)
+        d_b = qkv.new_empty(len(qkv))
         ctx.kernels("attention_backward", d_z.contiguous(), qkv, pattern, d_qkv, d_b, *ctx.sizes)
         return None, W @ d_qkv, x @ d_qkv.T, d_b, None
