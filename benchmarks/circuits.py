@@ -79,7 +79,7 @@ def main() -> None:
     model = probes.load_model(GPT2, device=device)
     found_on, fresh = (TASKS[args.task](model, n, args.seed + at) for at, n in enumerate((args.prompts, args.fresh)))
     task = (model, *found_on[:3], whole_graph(model, found_on))
-    options = dict[str, Any](attention_mask=found_on.mask)
+    options: dict[str, Any] = {"attention_mask": found_on.mask}
     report = {"format": 1, "machine": machine(device)} | {k: v for k, v in vars(args).items() if k != "out"}
     began = now(device)
     if args.find:
@@ -90,7 +90,7 @@ def main() -> None:
     else:
         ranking = probes.rank_edges(*task, updates=args.updates, stability=args.stability, **options)
         report |= {"seconds": round(now(device) - began), "GB": round(peak_gigabytes(device), 2)}
-        rankings = dict[str, Any]({"rank_edges": ranking})
+        rankings: dict[str, Any] = {"rank_edges": ranking}
         circuit = ranking.circuit(SIZES[1])
         for name, steps in ({} if args.alone else {"EAP": 0, "EAP-IG": 5}).items():
             scores = probes.attribute_edges(*task, steps=steps, **options)

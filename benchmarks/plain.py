@@ -48,8 +48,15 @@ class PlainModel(nn.Module):
 
 
 def _block(weights: Weights, config: Config) -> nn.TransformerEncoderLayer:
-    widths = config.d_model, config.heads, config.mlp_width
-    block = nn.TransformerEncoderLayer(*widths, 0, nn.GELU("tanh"), batch_first=True, norm_first=True)
+    block = nn.TransformerEncoderLayer(
+        config.d_model,
+        config.heads,
+        config.mlp_width,
+        dropout=0,
+        activation=nn.GELU("tanh"),
+        batch_first=True,
+        norm_first=True,
+    )
     matrices, biases = (torch.stack([weights[f"attn.{kind}_{part}"] for part in "QKV"]) for kind in "Wb")
     block.load_state_dict(
         {

@@ -36,8 +36,10 @@ def main() -> None:
     unrepeated = torch.cat([sequences(model, FOUND_ON, 2)[:, : HALF + 1], seen[:, HALF + 1 :]], dim=1)
     frames = {"attention": attention.to_frame().nlargest(8, "value")}
     for name, direction, sign in (("ablation", "noise", -1), ("restoring", "denoise", 1)):
-        task = model, seen, unrepeated, seen.roll(-1, 1)
-        frame = probes.patch_activations(*task, "z", direction=direction, **options).to_frame()
+        patched = probes.patch_activations(
+            model, seen, unrepeated, seen.roll(-1, 1), "z", direction=direction, **options
+        )
+        frame = patched.to_frame()
         frames[name] = frame.assign(value=sign * frame.value).nlargest(8, "value")
     best = {name: [f"L{row.layer}H{row.head}" for row in frame.itertuples()] for name, frame in frames.items()}
     curve = probes.ablation_curve(

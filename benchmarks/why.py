@@ -46,8 +46,9 @@ def omniglot(rounds: int) -> None:
 def gpt2(rounds: int) -> None:
     """The last token repeats one of the first half, and its induction key is the token after that one."""
     model = probes.load_model(GPT2)
-    tokens = sequences(model, PROMPTS, 0)
-    tokens, answers = tokens[:, :-1], tokens[:, -1]
+    text = sequences(model, PROMPTS, 0)
+    tokens = text[:, :-1]
+    answers = text[:, -1]
     others = (torch.arange(2 * HALF) > 0) & (torch.arange(2 * HALF) != HALF)
     attribute = partial(probes.attribute_attention, model, tokens, "L5H5", key=HALF, against=others, by="key")
     compare(f"{PROMPTS} prompts", model, tokens, {"attributing L5H5": attribute}, rounds)

@@ -160,7 +160,8 @@ def unpack(parts: list[Path], run_folder: Path) -> None:
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
     check_range("--minutes", args.minutes, 1)
-    args.device, args.out = str(resolve_device(args.device)), args.out.resolve()
+    args.device = str(resolve_device(args.device))
+    args.out = args.out.resolve()
     status = args.out / "status.json"
     outcomes: dict[str, str] = read_json(status)["pieces"] if status.exists() else {}
     pieces = args.only or [piece for piece in PIECES if piece == "train" or piece not in outcomes]

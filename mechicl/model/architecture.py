@@ -48,8 +48,17 @@ class ModelConfig:
 
     @classmethod
     def of(cls, config: Config, labels: int, name: str = "mechicl") -> "ModelConfig":
-        widths = config.heads, config.d_model, config.d_model // config.heads, config.mlp_width
-        return cls(config.layers, labels, name, *widths, config.positions, attn_only=not config.mlp_width)
+        return cls(
+            n_layers=config.layers,
+            d_vocab=labels,
+            model_name=name,
+            n_heads=config.heads,
+            d_model=config.d_model,
+            d_head=config.d_model // config.heads,
+            d_mlp=config.mlp_width,
+            n_ctx=config.positions,
+            attn_only=not config.mlp_width,
+        )
 
     @property
     def d_vocab_out(self) -> int:

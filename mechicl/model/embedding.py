@@ -77,7 +77,8 @@ class Embed(nn.Module):
     def store(self, count: int, vectors: Float[Tensor, "n d_model"] | None, pixels: Pixels | None) -> None:
         """Takes on a data set. ``vectors`` are its images under the encoder's present weights."""
         self.stored.grow(count)
-        self._pixels, self.stored.made_with = pixels, self._weights()
+        self._pixels = pixels
+        self.stored.made_with = self._weights()
         if vectors is not None:
             self.stored.vectors[:] = vectors
             self.stored.known[:] = True

@@ -237,8 +237,13 @@ class HookedModel(Transformer, EpisodeModel):
         fold_value_biases: bool = True,
     ) -> None:
         """HookedTransformer's processing, in place. The probabilities that the model gives stay the same."""
-        centring = {"center_writing_weights": center_writing_weights, "center_unembed": center_unembed}
-        process_weights(self, fold_ln=fold_ln, fold_value_biases=fold_value_biases, **centring)
+        process_weights(
+            self,
+            fold_ln=fold_ln,
+            center_writing_weights=center_writing_weights,
+            center_unembed=center_unembed,
+            fold_value_biases=fold_value_biases,
+        )
 
     def run_with_cache(
         self, *args: Any, return_cache_object: bool = True, remove_batch_dim: bool = False, **kwargs: Any

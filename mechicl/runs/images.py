@@ -69,5 +69,12 @@ class StoredImages:
         characters = None
         if "pixels" in tensors:
             characters = Characters(tensors["pixels"], tensors["drawings_per_character"].long(), notes["fingerprint"])
-        contents = under("encoder.", tensors), tensors.get("embeddings"), characters, notes.get("data_format")
-        return cls(tensors["counts"].long(), notes["transforms"], notes["fingerprint"], *contents)
+        return cls(
+            counts=tensors["counts"].long(),
+            transforms=notes["transforms"],
+            fingerprint=notes["fingerprint"],
+            encoder=under("encoder.", tensors),
+            embeddings=tensors.get("embeddings"),
+            characters=characters,
+            data_format=notes.get("data_format"),
+        )

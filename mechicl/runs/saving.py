@@ -95,5 +95,12 @@ def _images(model: EpisodeModel, encoder: Weights) -> StoredImages:
         vectors = _plain(vectors)
         vectors = vectors.half() if vectors.half().float().equal(vectors) else vectors
         characters = characters if model.config.trains_on_pixels else None
-    contents = encoder, vectors, characters, model.data_format
-    return StoredImages(sampler.counts.cpu(), sampler.layout.transforms, model.data_fingerprint, *contents)
+    return StoredImages(
+        counts=sampler.counts.cpu(),
+        transforms=sampler.layout.transforms,
+        fingerprint=model.data_fingerprint,
+        encoder=encoder,
+        embeddings=vectors,
+        characters=characters,
+        data_format=model.data_format,
+    )

@@ -84,7 +84,7 @@ def plain(value: Any) -> Any:
     if is_dataclass(value):
         return plain(_fields_of(value))
     if isinstance(value, Mapping):
-        return {str(key): plain(each) for key, each in value.items()}
+        return _plain_mapping(value)
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
     if isinstance(value, str | os.PathLike):
@@ -92,6 +92,18 @@ def plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value
+
+
+def _plain_mapping(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """A key of several labels, as for the cells of a `Table`, becomes a level for each."""
+    nested: dict[str, Any] = {}
+    for key, value in mapping.items():
+        *outer, last = key if isinstance(key, tuple) else (key,)
+        level = nested
+        for label in outer:
+            level = level.setdefault(str(label), {})
+        level[str(last)] = plain(value)
+    return nested
 
 
 def _fields_of(value: Any) -> dict[str, Any]:

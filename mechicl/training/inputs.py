@@ -66,11 +66,18 @@ class RunInputs:
         weights = weights or self.encoder(device)
         embeddings = None
         if not config.trains_on_pixels:
-            (encoder := self._new_encoder(device)).load_state_dict(weights)
+            encoder = self._new_encoder(device)
+            encoder.load_state_dict(weights)
             embeddings = embed_all(encoder, self._bank(device), config).cpu()
-        pixels = characters if config.trains_on_pixels else None
-        contents = weights, embeddings, pixels, characters.data_format
-        return StoredImages(self.counts, self.layout.transforms, characters.fingerprint, *contents)
+        return StoredImages(
+            counts=self.counts,
+            transforms=self.layout.transforms,
+            fingerprint=characters.fingerprint,
+            encoder=weights,
+            embeddings=embeddings,
+            characters=characters if config.trains_on_pixels else None,
+            data_format=characters.data_format,
+        )
 
     def _new_encoder(self, device: torch.device) -> Encoder:
         return Encoder.of(self.config, stream(self.config.seed, "encoder")).to(device)

@@ -39,8 +39,14 @@ def _accuracy(ax: Axes, model: str, title: str) -> None:
     _points(ax, two_choice, "band", color=TWO_CHOICE, label="prefers it of two (two-choice)")
     _points(ax, full, "band", color=FULL_OUTPUT, label="answers with it (full output)")
     # The never-trained labels are last. They are at chance, so there is no answer to select.
-    gap = (two_choice.value[:-1], full.value[:-1])
-    ax.fill_between(full.band[:-1], *gap, color="0.88", linewidth=0, label="the gap: the selection failure")
+    ax.fill_between(
+        full.band[:-1],
+        two_choice.value[:-1],
+        full.value[:-1],
+        color="0.88",
+        linewidth=0,
+        label="the gap: the selection failure",
+    )
     _by_band(ax, title)
 
 

@@ -21,8 +21,6 @@ from mechicl.studies.shared.heads import of_head, ranked_heads
 from mechicl.task.evaluations import COMMONEST_PAIR, Evaluation, evaluations, icl_by_band
 from mechicl.task.layout import UNTRAINED, Layout
 
-RECORD = RunFolder(Path(__file__).parents[2] / "study" / "results" / "paper-12l")
-"""Of the run behind omniglot-paper-12l."""
 EPISODES = 1000
 SEED = 0
 

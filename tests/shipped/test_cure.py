@@ -1,4 +1,4 @@
-"""What docs/cure.md says of omniglot-tied, on other episodes than its own, beside the same recipe without the cure."""
+"""What the findings say of omniglot-tied, on other episodes than its own, beside the same recipe without the cure."""
 
 import json
 

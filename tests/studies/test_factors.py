@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import mechicl
 import probes
 from mechicl.seeds import stream
-from mechicl.studies.failure.factors import COPY_FACTORS, copy, factors, margin, shortfall
+from mechicl.studies.failure.factors import copy, factors, margin, shortfall
 from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
 from mechicl.studies.failure.names import Factor
 from mechicl.studies.failure.rival_attribution import attribute_rival
@@ -19,6 +19,8 @@ from mechicl.studies.history.gradients import gradients_by_role, roles
 from mechicl.studies.history.roles import Role
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding
+
+COPY_FACTORS = tuple(Factor)[: tuple(Factor).index(Factor.QUERY_MLPS)]
 
 
 @pytest.fixture
@@ -60,7 +62,7 @@ def test_v_composition_is_what_the_embedding_adds_to_its_position_by_way_of_head
 
 
 def test_the_shortfall_is_the_shapley_value_by_its_definition():
-    ours, anchor = (
+    ours, theirs = (
         dict(
             zip(
                 Factor,
@@ -70,32 +72,32 @@ def test_the_shortfall_is_the_shapley_value_by_its_definition():
         )
         for seed in (0, 1)
     )
-    found = shortfall(ours, anchor)
-    assert_close(sum(found.values()), margin(anchor) - margin(ours))
+    found = shortfall(ours, theirs)
+    assert_close(sum(found.values()), margin(theirs) - margin(ours))
     for name in ("alignment", "label's LN scale"):
         others = [each for each in COPY_FACTORS if each != name]
         expected = 0
         for size in range(len(COPY_FACTORS)):
             for chosen in itertools.combinations(others, size):
-                mixed = ours | {each: anchor[each] for each in chosen}
-                gain = margin(mixed | {name: anchor[name]}) - margin(mixed)
+                mixed = ours | {each: theirs[each] for each in chosen}
+                gain = margin(mixed | {name: theirs[name]}) - margin(mixed)
                 expected += gain / math.comb(len(others), size) / len(COPY_FACTORS)
         assert_close(found[name], expected)
 
 
 def test_the_rival_s_parts_add_up_and_agree_with_the_probes(run):
-    votes = attribute_rival(run)
-    assert_close(sum(votes.sources.values()), run.logit(run.rival))
-    assert_close(sum(votes.mlps.values()), votes.sources["MLPs"])
+    attribution = attribute_rival(run)
+    assert_close(sum(attribution.sources.values()), run.logit(run.rival))
+    assert_close(sum(attribution.mlps.values()), attribution.sources["MLPs"])
     # The probes measure a logit from the mean of all labels, and the explanation from that of the trained ones.
     run.model.W_U[:, 64:] = run.model.W_U[:, :64].mean(dim=1, keepdim=True)
     names, parts, _ = probes.logit_parts(run.model, run.tokens, run.rival[:, None], "neuron")
-    assert_close(votes.neurons.sum(dim=1), parts[[name[2:3] == "N" for name in names]].T)
+    assert_close(attribution.neurons.sum(dim=1), parts[[name[2:3] == "N" for name in names]].T)
     # The stream's parts account for all of a neuron's input but its bias.
     mlp = run.model.blocks[0].mlp
     norm = run.model.blocks[0].ln2
     share = (norm.b @ mlp.W_in + mlp.b_in) / run.at(0, "mlp.hook_pre")[:, -1]
-    assert_close(votes.neurons[:, -1, :256], votes.neurons.sum(dim=1)[:, :256] * share)
+    assert_close(attribution.neurons[:, -1, :256], attribution.neurons.sum(dim=1)[:, :256] * share)
 
 
 def test_the_roles_of_a_label():

@@ -17,6 +17,7 @@ from mechicl.cli.command import Parser
 from mechicl.cli.commands import COMMANDS
 from mechicl.cli.runner import present
 from mechicl.progress import say
+from mechicl.studies.shape import plain
 from mechicl.studies.shared.scoring import BATCH, score_episodes
 from mechicl.task.evaluations import score
 
@@ -153,3 +154,11 @@ def test_other_mistaken_arguments_are_named(model, unchecked):
     ]:
         with pytest.raises(MechiclError, match=message):
             mistake()
+
+
+def test_a_table_s_cells_are_nested_in_json():
+    cells = {(0.5, "full"): Estimate(0.2, 0.1, 0.3), (0.5, "outside"): 0.7, (1, "full"): None}
+    assert plain(cells) == {
+        "0.5": {"full": {"value": 0.2, "low": 0.1, "high": 0.3}, "outside": 0.7},
+        "1": {"full": None},
+    }

@@ -25,7 +25,6 @@ from mechicl.studies.shared.reference import Reference, once
 from mechicl.studies.shared.scoring import Values, in_batches
 from probes import shapley_values
 
-COPY_FACTORS = tuple(Factor)[: tuple(Factor).index(Factor.QUERY_MLPS)]
 _DIVISORS = (Factor.LABEL_SCALE, Factor.FINAL_SCALE)
 _TINY = 1e-12
 

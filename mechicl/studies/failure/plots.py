@@ -106,8 +106,19 @@ def _draw_mechanism(figure: FigureBase, findings: list[Finding], reference_band:
     bands = [each for each in findings[:-1] if each.band != reference_band] or findings[:1]
     parts = [[round(each.shortfall[name].value, 1) + 0.0 for name in names] for each in bands]
     most = max(3.0, *(abs(part) for row in parts for part in row))
-    style = {"cmap": "RdBu_r", "vmin": -most, "vmax": most, "annot": True, "fmt": ".1f", "cbar": False, "linewidths": 2}
-    seaborn.heatmap(parts, ax=ax, xticklabels=False, yticklabels=[each.band for each in bands], **style)
+    seaborn.heatmap(
+        parts,
+        ax=ax,
+        xticklabels=False,
+        yticklabels=[each.band for each in bands],
+        cmap="RdBu_r",
+        vmin=-most,
+        vmax=most,
+        annot=True,
+        fmt=".1f",
+        cbar=False,
+        linewidths=2,
+    )
     row = len(bands) / 5
     left = 0
     for column, name in enumerate(names):

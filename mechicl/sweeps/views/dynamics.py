@@ -19,8 +19,9 @@ def onset_table(study: Tables) -> Table:
     rows = []
     for condition, group in runs.groupby("condition", sort=False):
         theirs = CLAMP_SEQUENCES.get(group["clamp"].iloc[0])
-        steps = seed_by_seed(group.steps_to_icl), seed_by_seed(group.steps_to_loss)
-        rows.append([condition, *steps, f"{theirs:,}" if theirs else ""])
+        to_icl = seed_by_seed(group.steps_to_icl)
+        to_loss = seed_by_seed(group.steps_to_loss)
+        rows.append([condition, to_icl, to_loss, f"{theirs:,}" if theirs else ""])
     columns = ["condition", f"steps to ICL of {ICL_APPEARS}", f"steps to a loss of {CLAMP_LOSS}", "published sequences"]
     caption = "Steps are given seed by seed. The last column is Singh et al.'s (2024), to the same loss. "
     return Table(caption + _ordering(runs), pd.DataFrame(rows, columns=columns))

@@ -109,9 +109,22 @@ class _ConvNorm(torch.autograd.Function):
         normal = x.new_empty(sets, n, places, outputs, lanes)
         scale = x.new_empty(sets, outputs, lanes)
         y = torch.empty_like(normal)
-        averages = (norm.running_mean, norm.running_var)
         kernels("convolve", x, W, reads, normal, sets * n, pixels, places, taps, inputs, outputs, taps, inputs * taps)
-        kernels("batch_norm", normal, w, b, shortcut, y, scale, *averages, relu, sets, n * places, outputs)
+        kernels(
+            "batch_norm",
+            normal,
+            w,
+            b,
+            shortcut,
+            y,
+            scale,
+            norm.running_mean,
+            norm.running_var,
+            relu,
+            sets,
+            n * places,
+            outputs,
+        )
         assert norm.num_batches_tracked is not None
         norm.num_batches_tracked.add_(1)
         ctx.kernels = kernels
@@ -129,10 +142,24 @@ class _ConvNorm(torch.autograd.Function):
         kernels = ctx.kernels
         d_x, d_W, d_w, d_b, d_conv = map(torch.empty_like, (x, W, w, w, y))
         d_shortcut = torch.empty_like(y) if ctx.has_shortcut else d_conv
-        given = (d_y.contiguous(), y, normal, w, scale)
-        sizes = (sets, n * places, outputs)
-        kernels("batch_norm_backward", *given, d_shortcut, d_conv, d_w, d_b, ctx.relu, *sizes)
+        kernels(
+            "batch_norm_backward",
+            d_y.contiguous(),
+            y,
+            normal,
+            w,
+            scale,
+            d_shortcut,
+            d_conv,
+            d_w,
+            d_b,
+            ctx.relu,
+            sets,
+            n * places,
+            outputs,
+        )
         kernels("weight_gradient", d_conv, x, reads, d_W, sets * n, pixels, places, taps, inputs, outputs)
-        backwards = sets * n, places, pixels, taps, outputs, inputs, inputs * taps, taps
-        kernels("convolve", d_conv, W, read_by, d_x, *backwards)
+        kernels(
+            "convolve", d_conv, W, read_by, d_x, sets * n, places, pixels, taps, outputs, inputs, inputs * taps, taps
+        )
         return None, None, None, d_x, d_W, d_w, d_b, d_shortcut if ctx.has_shortcut else None
