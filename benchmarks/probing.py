@@ -143,7 +143,7 @@ def language_model(name: str, device: torch.device, rounds: int) -> None:
     length = int((lengths := prompts.mask.sum(dim=1)).mode().values)
     clean, corrupt, answers = (part[lengths == length][:PROMPTS, -length:].to(device) for part in prompts[:3])
     cache = model.run_with_cache(clean)[1]
-    found = dict[str, Tensor]()
+    found: dict[str, Tensor] = {}
     peer = partial(patching.get_act_patch_attn_head_out_all_pos, model, corrupt, cache, difference(answers))
     ours = partial(probes.patch_activations, model, clean, corrupt, answers, "z")
     works = {"TransformerLens": lambda: found.update(theirs=peer()), "ours": lambda: found.update(ours=ours().values)}

@@ -30,7 +30,7 @@ def greater_than(model: Any, n: int, seed: int) -> Prompts:
     """
     rng = random.Random(seed)
     texts = []
-    answers = list[list[str]]()
+    answers: list[list[str]] = []
     while len(answers) < n:
         century = rng.randint(11, 17)
         year = rng.randint(12, 88)

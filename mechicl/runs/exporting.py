@@ -26,7 +26,8 @@ def write_export(model: HookedModel, out: Path, episodes: int, seed: int) -> Non
     if model.config.clamp:
         raise MechiclError(f"A TransformerLens model cannot hold the clamp {model.config.clamp}: {LIFT}.")
     check_writable(out, folder=True)
-    (target := RunFolder(out)).require_unused("--out folder")
+    target = RunFolder(out)
+    target.require_unused("--out folder")
     cfg = model.cfg
     layout = model.sampler.layout
     tokens = torch.arange(model.embed.size, device=cfg.device)

@@ -59,8 +59,10 @@ class RunFolder:
         Path("runs").mkdir(exist_ok=True)
         index = 0
         while True:
+            index += 1
+            path = Path("runs", f"{preset}-{index}")
             with suppress(FileExistsError):
-                (path := Path("runs", f"{preset}-{(index := index + 1)}")).mkdir()
+                path.mkdir()
                 return cls(path)
 
     @property

@@ -97,7 +97,7 @@ def _complete(runs: list[Run], store: Store, executor: Executor, results: Path) 
     def steps_left() -> int:
         return sum(run.config.steps - store.step(key) for key, run in pending.items())
 
-    signals = list[int]()
+    signals: list[int] = []
     failed = {}
     total = steps_left()
     done = 0

@@ -175,7 +175,7 @@ class MeanField:
     def __init__(self, model: HookedModel, episodes: Episodes) -> None:
         self.model = model
         self.episodes = episodes
-        self._layers = list[_Layer]()
+        self._layers: list[_Layer] = []
         names = [[f"blocks.{layer}.{site}" for site in _SITES] for layer in range(model.cfg.n_layers)]
         cache = record(model, episodes.tokens, [name for layer in names for name in layer])[1]
         kinds = _kinds(episodes).to(model.cfg.dtype)

@@ -157,7 +157,7 @@ class FastTransformer(nn.Module):
         self, images: Float[Tensor, "n slot d_model"], labels: Int[Tensor, "n slot"], clamping: Clamping = FREE
     ) -> Trace:
         x = self.embed(images, labels)
-        seen = list[tuple[Tensor, ...]]()
+        seen: list[tuple[Tensor, ...]] = []
         for block in self.blocks:
             x = block(x, len(labels), False, clamping, seen)
         patterns, heads, mlps = (torch.stack(part, dim=1) for part in zip(*seen, strict=True))
