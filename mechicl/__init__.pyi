@@ -15,12 +15,18 @@ from .studies.conflict.outcomes import ConflictOutcomes as ConflictOutcomes
 from .studies.conflict.outcomes import score_conflicts as score_conflicts
 from .studies.conflict.result import ConflictStudy as ConflictStudy
 from .studies.conflict.study import study_conflict as study_conflict
+from .studies.episode.label import Label as Label
+from .studies.episode.label import describe_label as describe_label
+from .studies.episode.result import EpisodeExplanation as EpisodeExplanation
+from .studies.episode.study import explain_episode as explain_episode
 from .studies.failure.result import Explanation as Explanation
 from .studies.failure.study import explain_failure as explain_failure
 from .studies.failure.study import verdict as verdict
 from .studies.forecast.accuracy import forecast_selection as forecast_selection
 from .studies.forecast.check import check_forecast as check_forecast
 from .studies.forecast.result import ForecastCheck as ForecastCheck
+from .studies.head.result import HeadExplanation as HeadExplanation
+from .studies.head.study import explain_head as explain_head
 from .studies.history.result import History as History
 from .studies.history.study import trace_training as trace_training
 from .studies.prediction.study import OwnEpisode as OwnEpisode
@@ -33,6 +39,7 @@ from .studies.shape import Study as Study
 from .studies.shape import plot as plot
 from .studies.shared.heads import head_roles as head_roles
 from .studies.shared.heads import head_scores as head_scores
+from .studies.shared.heads import head_strengths as head_strengths
 from .studies.shared.intervals import Estimate as Estimate
 from .studies.table import Table as Table
 from .studies.top_activations.result import TopActivations as TopActivations

@@ -14,6 +14,12 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
+def listed(names: Iterable[object]) -> str:
+    """As in ``a, b and c``."""
+    *first, last = map(str, names)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
 def print_text(text: str) -> None:
     print(textwrap.fill(printable(text), 100, break_on_hyphens=False, break_long_words=False))
 

@@ -16,10 +16,11 @@ FOLDER = ROOT / "docs" / "reference"
 TOPICS = {
     "Models": "mechicl load HookedModel save train_model MechiclError",
     "Episodes": "mechicl sample_episodes Episodes sample_pairs Pairs sample_donors donor_keys "
-    "make_episode read_episode OwnEpisode",
+    "make_episode read_episode OwnEpisode describe_label Label",
     "Studies": "mechicl Study Table Estimate plot",
-    "Accuracy and the circuit": "mechicl measure_accuracy Accuracies Accuracy head_scores head_roles attribute_pixels "
-    "study_circuit CircuitStudy top_activations TopActivations",
+    "Accuracy and the circuit": "mechicl measure_accuracy Accuracies Accuracy head_scores head_strengths head_roles "
+    "attribute_pixels study_circuit CircuitStudy top_activations TopActivations",
+    "One answer and one head": "mechicl explain_episode EpisodeExplanation explain_head HeadExplanation",
     "The selection failure": "mechicl explain_failure Explanation verdict forecast_selection check_forecast "
     "ForecastCheck repair_model measure_repairs Repairs trace_training History",
     "Memory against context": "mechicl score_conflicts ConflictOutcomes study_conflict ConflictStudy",

@@ -42,6 +42,10 @@ class CheckpointParser(Parser):
         add("--label-ranks", type=int, nargs=2, metavar=("FIRST", "LAST"), help=help)
         add("--untrained-labels", action="store_true", help="instead, the labels that training never shows")
 
+    def add_data(self, purpose: str) -> None:
+        help = f"the checkpoint's data, {purpose}; omniglot downloads it (default: that data, if this machine has it)"
+        self.add_argument("--data", help=help)
+
     def add_counterfactual(self, choices: Iterable[str] = COUNTERFACTUALS) -> None:
         help = "what differs from the clean episode; swap-class and conflict show the training classes that own "
         help += "--label-ranks, by default 1 to 10 (default: %(default)s)"
@@ -88,6 +92,22 @@ def opened(args: argparse.Namespace, probing: bool = True) -> Iterator["HookedMo
     except ProbeError as error:
         hint = " A clamp is no part of the weights, and --no-clamps lifts it." if model.config.clamp else ""
         raise MechiclError(f"{error}{hint}") from error
+
+
+def with_pictures(model: "HookedModel", args: argparse.Namespace) -> tuple["HookedModel", str]:
+    """The model with the data that it was trained on, if that is on this machine, and if not, why not."""
+    from mechicl.runs.loading import load
+    from mechicl.task.images.sources import is_at_hand
+
+    data = model.config.data
+    if model.has_pixels:
+        return model, ""
+    if not model.has_classes or not is_at_hand(data):
+        return model, "They are not on this machine."
+    try:
+        return load(args.checkpoint, step=args.step, device=args.device, data=data, clamps=not args.no_clamps), ""
+    except MechiclError as error:
+        return model, str(error)
 
 
 def provenance(args: argparse.Namespace, *flags: str) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Flags, errors and output, the same for every command."""
 
 import argparse
+import gc
 import io
 import json
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from mechicl.allocator import keep_freed_memory
@@ -42,6 +44,17 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             flag, type=type(default), default=default, action=Bounded, help=f"{help} (default: {default})"
         )
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Libraries make a million objects that never die. Searching those for garbage is a fifth of a short command."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def print_json(content: dict[str, Any]) -> None:

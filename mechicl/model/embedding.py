@@ -105,6 +105,9 @@ class Embed(nn.Module):
             self.added.grow(2 * len(self._pictures))
         return torch.tensor(tokens, device=self.W_E.device)
 
+    def added_picture(self, token: int) -> Float[Tensor, "size size"]:
+        return self._pictures[self._rows[token]]
+
     def holds(self, tokens: Int[Tensor, "*shape"]) -> bool:
         others = tokens[(tokens < 0) | (tokens >= self.size)]
         return all(token in self._rows for token in others.tolist())

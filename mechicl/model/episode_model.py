@@ -60,6 +60,10 @@ class EpisodeModel(Tokens, ABC):
         return self._sampler
 
     @property
+    def has_classes(self) -> bool:
+        return self._sampler is not None
+
+    @property
     def has_pixels(self) -> bool:
         return self._bank is not None
 

@@ -9,19 +9,15 @@ from PIL import Image
 from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
+from mechicl.studies.shared.pictures import Pictures
 from mechicl.task.episodes import Episodes
-from mechicl.task.images.glyphs import drawings_of
 
 _MOST_PIXELS = 56
 
 
 def pictures(model: HookedModel, episode: Episodes) -> list[str]:
-    """As data URIs. A class's stand-in is a synthetic character, drawn afresh for each place."""
-    if model.has_pixels:
-        return [_data_uri(image) for image in model.pixels(episode.tokens)[0]]
-    classes = episode.classes[0].tolist()
-    drawings = {each: drawings_of(each, _MOST_PIXELS) for each in set(classes)}
-    return [_data_uri(drawings[each][slot % len(drawings[each])]) for slot, each in enumerate(classes)]
+    """As data URIs."""
+    return [_data_uri(image) for image in Pictures.of(model, episode.tokens[0, ::2]).pixels]
 
 
 def command_for_pictures(model: HookedModel) -> str:

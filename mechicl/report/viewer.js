@@ -115,8 +115,9 @@ data.episodes.forEach((episode, index) => {
   const name = episode.example ? "An example of the failure" : `#${index + 1}`;
   episodeMenu.add(new Option(`${name}, labels ${episode.band}: ${kind}`, index, false, Boolean(episode.example)));
 });
-data.heads.forEach((head) => headMenu.add(new Option(data.induction.includes(head) ? `${head} (induction)` : head, head)));
-headMenu.value = data.induction[0] ?? data.heads[0];
+const headName = (head) => (head in data.induction ? `${head} (induction, strength ${data.induction[head].toFixed(2)})` : head);
+data.heads.forEach((head) => headMenu.add(new Option(headName(head), head)));
+headMenu.value = Object.keys(data.induction)[0] ?? data.heads[0];
 episodeMenu.onchange = () => remember("pushState");
 headMenu.onchange = () => remember("replaceState");
 document.querySelectorAll("body > .wide").forEach((each) => (each.scrollLeft = (each.scrollWidth - each.clientWidth) / 2));

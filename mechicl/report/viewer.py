@@ -39,7 +39,7 @@ def viewer_data(reference: Reference, worst: str | None) -> dict[str, Any]:
             scored = score_episodes(reference.model, batch)
             rows = (scored.two_choice * scored.outside).nonzero().flatten().tolist()[:1]
             examples = [_episode(reference, band, batch[row : row + 1]) | {"example": True} for row in rows]
-    found = {"heads": heads, "induction": reference.induction_heads, "groups": list(Component)}
+    found = {"heads": heads, "induction": reference.induction_strengths, "groups": list(Component)}
     return found | {"episodes": episodes + examples, "standIns": not reference.model.has_pixels}
 
 
@@ -63,11 +63,10 @@ def _episode(reference: Reference, band: Band, episode: Episodes) -> dict[str, A
             sum(logit for name, logit in by_component.items() if component_of(reference, name) == group)
             for group in Component
         ]
-        rank = reference.layout.trained_labels - label
         predictions.append(
             {
                 "label": label,
-                "rank": rank if rank > 0 else None,
+                "rank": reference.layout.rank_of(label),
                 "probability": logits.softmax(dim=0)[label].item(),
                 "logit": (logits[label] - logits[trained].mean()).item(),
                 "parts": sums,

@@ -14,7 +14,7 @@ from mechicl.task.sampler import Sampler
 
 @dataclass(frozen=True)
 class Pairs:
-    """Episodes and their counterfactuals, from `sample_pairs`.
+    """Episodes and their counterfactuals, from `sample_pairs`. ``pairs[0]`` is one pair, and ``pairs[:8]`` eight.
 
     Attributes:
         clean: The original episodes.
@@ -31,8 +31,14 @@ class Pairs:
     corrupt: Episodes
     from_weights: bool = False
 
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __getitem__(self, rows: int | slice | list[int] | Tensor) -> "Pairs":
+        return Pairs(self.clean[rows], self.corrupt[rows], self.from_weights)
+
     @property
-    def answers(self) -> Int[Tensor, "episode 2"]:
+    def answers(self) -> Int[Tensor, "*episode 2"]:
         if self.from_weights:
             return torch.stack([self.clean.labels[..., -1], self.corrupt.labels[..., -1]], dim=-1)
         return self.clean.answers
@@ -42,7 +48,18 @@ class Pairs:
         self,
     ) -> tuple[Int[Tensor, "episode position"], Int[Tensor, "episode position"], Int[Tensor, "episode 2"]]:
         """For a probe of pairs: ``probes.patch_activations(model, *pairs.arguments)``."""
-        return self.clean.tokens, self.corrupt.tokens, self.answers
+        batch = self[:]
+        return batch.clean.tokens, batch.corrupt.tokens, batch.answers
+
+
+def with_labels_swapped(episodes: Episodes) -> Pairs:
+    """In the counterfactual, the right label and the wrong one have changed places. Any others stay."""
+    right, wrong = episodes.answers.split(1, dim=-1)
+
+    def swapped(ids: Tensor) -> Tensor:
+        return torch.where(ids == right, wrong, torch.where(ids == wrong, right, ids))
+
+    return Pairs(episodes, Episodes(swapped(episodes.tokens), episodes.classes, swapped(episodes.labels)))
 
 
 def images_needed(pairs: int) -> int:

@@ -90,6 +90,10 @@ class Layout:
             return range(self.trained_labels, self.labels)
         return _ids_at(ranks, self.trained_labels, "label")
 
+    def rank_of(self, label: int) -> int | None:
+        """None for a label that training never shows."""
+        return self.trained_labels - label if label < self.trained_labels else None
+
     def middle_ranks(self) -> Ranks:
         """Labels that are neither common nor rare: ranks 800 to 1,200, or the middle half of a small vocabulary."""
         if self.trained_labels >= 1200:

@@ -1,15 +1,41 @@
-"""Score every head's attention pattern against chance, with its copying and composition."""
+"""Score every head's attention pattern against chance, or say what one head reads and writes."""
 
-from mechicl.cli.checkpoint import CheckpointParser, opened
+import argparse
+
+from mechicl.cli.checkpoint import CheckpointParser, opened, with_pictures
 from mechicl.cli.runner import present
 
 
 def main(argv: list[str]) -> None:
     parser = CheckpointParser("attention", __doc__, episodes=512, figure=True)
-    parser.add_argument("--ablate", action="store_true", help="also ablate the induction heads, more and more at once")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--ablate", action="store_true", help="also ablate the induction heads, more and more at once")
+    add("--head", help="instead, draw the QK and OV circuits of this head, such as L1H6")
+    parser.add_data("for the pictures of --head")
     parser.add_label_ranks()
     args = parser.parse_args(argv)
+    if args.head is None:
+        parser.note_ignored(args, "data", "without --head")
+        del args.data, args.head
+        _survey(args)
+    else:
+        _one_head(args)
 
+
+def _one_head(args: argparse.Namespace) -> None:
+    from mechicl.studies.head.study import explain_head
+    from mechicl.task.layout import band_name
+
+    with opened(args) as model:
+        explanation = explain_head(with_pictures(model, args)[0], args.head, args.episodes, args.seed, args.label_ranks)
+    heading = (
+        f"{args.checkpoint}: {args.head} on {args.episodes:,} episodes of held-out classes, labels "
+        f"{'' if args.untrained_labels else 'of rank '}{band_name(args.label_ranks)}, seed {args.seed}."
+    )
+    present(explanation, args, heading)
+
+
+def _survey(args: argparse.Namespace) -> None:
     from mechicl.studies.attention.study import survey_heads
 
     with opened(args) as model:

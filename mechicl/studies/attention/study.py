@@ -9,7 +9,7 @@ from mechicl.model.sampling import sample_episodes
 from mechicl.seeds import stream
 from mechicl.studies.accuracy.study import episodes_of
 from mechicl.studies.attention.result import HeadSurvey
-from mechicl.studies.shared.heads import head_roles, head_scores
+from mechicl.studies.shared.heads import EFFECT_EPISODES, head_roles, head_scores, head_strengths
 from mechicl.task.episodes import Episodes
 from mechicl.task.evaluations import evaluations
 from mechicl.task.layout import LabelRanks
@@ -27,6 +27,7 @@ def survey_heads(model: HookedModel, episodes: int, seed: int, label_ranks: Labe
     return HeadSurvey(
         roles=roles,
         scores={pattern: head_scores(model, fresh, pattern) for pattern in PATTERNS},
+        strengths=head_strengths(model, fresh[:EFFECT_EPISODES]),
         copying=probes.copying_scores(model, torch.arange(labels.start, labels.stop, device=model.cfg.device)),
         composition={into: probes.composition_scores(model, into) for into in "qkv"},
         ablation=_ablation_curves(model, roles["induction"], fresh, seed + 1) if ablate and roles["induction"] else {},

@@ -26,7 +26,7 @@ class CircuitStudy(Study):
         counterfactual: The counterfactual's name.
         edges: The circuit's edges, each with its EAP-IG score.
         total_edges: The number of edges in the whole graph.
-        roles: Each head's attention patterns.
+        roles: Each head's patterns, as `head_roles` finds them.
         faithfulness: That of the circuit's tests, on fresh episodes.
         curve: Faithfulness there against the number of the strongest edges that are kept.
         circuit: What `probes.find_circuit` returned, with its tests on fresh episodes.

@@ -1,10 +1,11 @@
-"""Find out why a checkpoint answers with labels that are not in its context."""
+"""Find out why a checkpoint answers from outside its context, or why it gave one answer."""
 
 import argparse
 
 from mechicl.cli.checkpoint import CheckpointParser, figure_path, opened
 from mechicl.cli.runner import present
 from mechicl.config import check_range
+from mechicl.studies.episode.command import EPISODE_HELP, explain_one
 
 
 def main(argv: list[str]) -> None:
@@ -14,7 +15,16 @@ def main(argv: list[str]) -> None:
     help = "instead, forecast single labels from the weights and measure them (default: 64 labels)"
     add("--forecast", type=int, nargs="?", const=64, metavar="LABELS", help=help)
     add("--training", action="store_true", help="instead, trace the factors over the run, and find what moves them")
+    add("--episode", metavar="WHICH", help=EPISODE_HELP)
+    parser.add_label_ranks()
+    parser.add_data("for the pictures of --episode")
     args = parser.parse_args(argv)
+    if args.episode is not None:
+        explain_one(args)
+        return
+    for flag in ("episode", "label_ranks", "untrained_labels", "data"):
+        parser.note_ignored(args, flag, "without --episode")
+        delattr(args, flag)
     if args.forecast is not None:
         check_range("--forecast", args.forecast, 8, 10_000)
         _forecast(args)

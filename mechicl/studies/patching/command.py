@@ -3,6 +3,7 @@
 import argparse
 
 from mechicl.cli.checkpoint import CheckpointParser, opened
+from mechicl.cli.command import importing
 from mechicl.cli.runner import present
 from mechicl.errors import MechiclError
 from mechicl.task.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
@@ -20,7 +21,7 @@ _METRICS = {
 def _parser() -> CheckpointParser:
     parser = CheckpointParser("patch", __doc__, episodes=128, figure=True)
     add = parser.add_argument
-    add("--layer", type=int, help="the layer to patch, counting from 0 (default: all)")
+    add("--layer", type=int, help="the layer to look at closely, counting from 0 (default: all)")
     add(
         "--site",
         choices=f"{_SITES} {_SCALES}".split(),
@@ -42,11 +43,12 @@ def _parser() -> CheckpointParser:
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
 
-    from mechicl.model.sampling import sample_pairs
-    from mechicl.studies.conflict.outcomes import score_conflicts
-    from mechicl.studies.patching.result import PatchStudy
-    from mechicl.studies.patching.study import patch_site
-    from mechicl.task.layout import band_name
+    with importing():
+        from mechicl.model.sampling import sample_pairs
+        from mechicl.studies.conflict.outcomes import score_conflicts
+        from mechicl.studies.patching.result import PatchStudy
+        from mechicl.studies.patching.study import patch_all_layers, patch_site
+        from mechicl.task.layout import band_name
 
     with opened(args) as model:
         if args.layer is not None and not 0 <= args.layer < model.cfg.n_layers:
@@ -56,24 +58,19 @@ def main(argv: list[str]) -> None:
         pairs = sample_pairs(
             model, args.counterfactual, args.episodes, seed=args.seed, label_ranks=args.label_ranks, to_ranks=to_ranks
         )
-        result = patch_site(
-            model,
-            pairs,
-            args.site,
-            normalize=not args.raw,
-            layers=args.layer,
-            by_position=args.by_position,
-            direction=args.direction,
-            metric=args.metric,
-        )
+        options = {"by_position": args.by_position, "direction": args.direction, "metric": args.metric}
+        result = patch_site(model, pairs, args.site, normalize=not args.raw, layers=args.layer, **options)
+        raw = "unpatched" in result.baselines
+        alone = args.layer is not None and model.cfg.n_layers > 1 and args.site != "ln_final_scale"
         study = PatchStudy(
             result=result,
+            all_layers=patch_all_layers(model, pairs, args.site, normalize=not raw, **options) if alone else None,
             counterfactual=args.counterfactual,
             site=args.site,
             direction=args.direction,
             metric=args.metric,
             layer=args.layer,
-            raw="unpatched" in result.baselines,
+            raw=raw,
             copy_clamp=any(clamp.kind == "copy" for clamp in model.config.clamps),
             outcomes=score_conflicts(model, pairs) if args.counterfactual == "conflict" else None,
         )

@@ -1,5 +1,6 @@
 """Activation patching at any site, or of every head and MLP as one table."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,19 +12,34 @@ from mechicl.model.hooked import HookedModel
 from mechicl.progress import say
 from mechicl.task.counterfactuals import Pairs
 
+_FEWEST_EPISODES = 16
+
 
 def patch_site(model: HookedModel, pairs: Pairs, site: str, normalize: bool, **options: Any) -> probes.Result:
     """``site`` may be ``components``. Where the two runs differ too little to normalise by, the values are raw."""
-    if site == "components":
-        patch = partial(patch_components, model, pairs, **options)
-    else:
-        patch = partial(probes.patch_activations, model, *pairs.arguments, site, **options)
+    patch = partial(_patch, model, pairs, site, **options)
     try:
         return patch(normalize=normalize)
     except probes.NoGap:
         name = model.cfg.model_name
         say(f"{name} does not tell these episodes from their counterfactuals, so the values below are raw.")
         return patch(normalize=False)
+
+
+def patch_all_layers(model: HookedModel, pairs: Pairs, site: str, normalize: bool, **options: Any) -> probes.Result:
+    """On the first of the pairs: few enough to cost about what one layer does on all, or more if those show no gap."""
+    count = max(_FEWEST_EPISODES, len(pairs) // model.cfg.n_layers)
+    while count < len(pairs):
+        with suppress(probes.NoGap):
+            return _patch(model, pairs[:count], site, normalize=normalize, **options)
+        count *= 4
+    return _patch(model, pairs, site, normalize=normalize, **options)
+
+
+def _patch(model: HookedModel, pairs: Pairs, site: str, **options: Any) -> probes.Result:
+    if site == "components":
+        return patch_components(model, pairs, **options)
+    return probes.patch_activations(model, *pairs.arguments, site, **options)
 
 
 def patch_components(

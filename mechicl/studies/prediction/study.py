@@ -15,7 +15,7 @@ from mechicl.config import INKS
 from mechicl.errors import MechiclError, nearest
 from mechicl.model.episode_model import EpisodeModel
 from mechicl.runs.version import FORMAT, check_format
-from mechicl.task.counterfactuals import Pairs
+from mechicl.task.counterfactuals import Pairs, with_labels_swapped
 from mechicl.task.episodes import Episodes
 from mechicl.task.images.characters import resize
 from mechicl.task.images.decoding import read_picture
@@ -38,6 +38,7 @@ class OwnEpisode(Episodes):
         probabilities: The probability that the model gives each of those labels.
         prediction: The likeliest of them.
         top: The likeliest of all outputs, in the context or not.
+        has_answer: Whether you gave the right label. If not, the last of ``labels`` is the prediction.
 
     Examples:
         >>> episode = mechicl.make_episode(model, [("ring.png", "ring"), ("bar.png", "bar")] * 4, "bar.png")
@@ -50,16 +51,12 @@ class OwnEpisode(Episodes):
     probabilities: dict[str | int, float]
     prediction: str | int
     top: int
+    has_answer: bool
 
     @property
     def pairs(self) -> Pairs:
         """The episode, and its counterfactual in which the right label and the wrong one have changed places."""
-        right, wrong = self.answers.split(1, dim=1)
-        tokens, labels = (
-            torch.where(ids == right, wrong, torch.where(ids == wrong, right, ids))
-            for ids in (self.tokens, self.labels)
-        )
-        return Pairs(self, Episodes(tokens, self.classes, labels))
+        return with_labels_swapped(self)
 
 
 @exact
@@ -102,7 +99,8 @@ def make_episode(
     prediction = max(ids, key=lambda label: logits[ids[label]].item())
     labels = tokens.new_tensor([[*shown, ids[prediction if answer is None else answer]]])
     probabilities = {label: logits.softmax(dim=0)[output].item() for label, output in ids.items()}
-    return OwnEpisode(tokens, labels, labels, images, ids, probabilities, prediction, int(logits.argmax()))
+    top = int(logits.argmax())
+    return OwnEpisode(tokens, labels, labels, images, ids, probabilities, prediction, top, answer is not None)
 
 
 def read_episode(model: EpisodeModel, path: str | os.PathLike[str]) -> OwnEpisode:

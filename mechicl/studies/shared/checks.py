@@ -36,7 +36,7 @@ def _briefly(value: object) -> str:
     return f"{value!r:.40}" if isinstance(value, Real | str | None) else f"<{type(value).__name__}>"
 
 
-def require_studiable(model: HookedModel) -> None:
+def require_studiable(model: HookedModel, under_copy_clamp: str = "it has no selection failure to study") -> None:
     require_own_model(model)
     if isinstance(model, RecurrentModel):
         model.refuse_probing()
@@ -44,8 +44,8 @@ def require_studiable(model: HookedModel) -> None:
         raise MechiclError(f"{model.cfg.dtype} is too coarse to split logits in: call model.float() first.")
     if Clamping(model.config.clamps).copy:
         raise MechiclError(
-            f"Under its copy clamp {model.cfg.model_name} can only answer with a label of the context, so it has "
-            f"no selection failure to study: {LIFT}."
+            f"Under its copy clamp {model.cfg.model_name} can only answer with a label of the context, so "
+            f"{under_copy_clamp}: {LIFT}."
         )
 
 

@@ -13,7 +13,7 @@ from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_episodes
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.checks import checked_seed, require_studiable
-from mechicl.studies.shared.heads import head_scores, ranked_heads
+from mechicl.studies.shared.heads import induction_heads
 from mechicl.studies.shared.scoring import Edit
 from mechicl.task.layout import Ranks
 
@@ -38,7 +38,8 @@ class Reference:
         self.band = Band.at(self.layout, ranks or self.layout.middle_ranks())
         self.untrained = Band.at(self.layout, None)
         self.episodes = sample_episodes(model, "icl", EPISODES, seed=seed, label_ranks=self.band.ranks)
-        self.induction_heads = ranked_heads(head_scores(model, self.episodes, "induction"))
+        self.induction_strengths = induction_heads(model, self.episodes)
+        self.induction_heads = list(self.induction_strengths)
         self.computed: dict[Hashable, Any] = {}
 
     def require_induction(self) -> None:

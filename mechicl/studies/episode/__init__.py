@@ -1,0 +1,1 @@
+"""Why the model gave its answer to one episode."""

@@ -1,0 +1,1 @@
+"""What one head reads and writes."""
