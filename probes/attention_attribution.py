@@ -17,7 +17,7 @@ from probes.core.checks import Model, ProbeError, check_choice, check_precision,
 from probes.core.head_inputs import HeadInputs
 from probes.core.model_facts import visible_keys
 from probes.core.modes import probe
-from probes.core.prompts import Batch, Mask, Prompts
+from probes.core.prompts import Batch, Mask, Prompts, as_mask
 from probes.core.result import Result
 from probes.core.sites import parse_components
 
@@ -111,11 +111,16 @@ def _weights(prompts: Prompts, place: Any, name: str) -> Float[Tensor, "episode 
         given = torch.as_tensor(place, device=prompts.tokens.device)
     except (TypeError, ValueError, RuntimeError):
         given = torch.zeros(0)
+    if is_integer(given) and given.shape == (len(prompts),) and as_mask(given, prompts.width) is not None:
+        raise ProbeError(
+            f"{name} could be a mask or a position for each episode: give a boolean mask, [position] for all episodes "
+            "or [episode, position]."
+        )
     if is_integer(given) and given.shape in ((), (len(prompts),)):
         columns = given.long().expand(len(prompts))[:, None]
         ahead = torch.arange(prompts.width, device=columns.device) == columns
         mask = torch.where(columns < 0, prompts.to_end == -1 - columns, ahead) & prompts.real
-    elif given.dtype == torch.bool or given.ndim == 2:
+    elif as_mask(given, prompts.width) is not None:
         mask = prompts.positions(given, name)
     else:
         raise ProbeError(

@@ -9,6 +9,7 @@ from probes.core.layers import embeddings, weight_and_bias
 from probes.core.model_facts import norm_of, refusal
 from probes.core.modes import exact
 from probes.core.result import Result
+from probes.core.structure import require_unhooked_layers
 from probes.core.weights import all_heads
 
 
@@ -36,6 +37,8 @@ def copying_scores(
     """
     check_choice("relative_to", relative_to, ("model", "head"))
     _, _, W_V, W_O = all_heads(model)
+    for name in ("embed", "unembed"):
+        require_unhooked_layers(getattr(model, name), name)
     W_U = weight_and_bias(model, "U")[0]
     W_E = embeddings(model)
     outputs = W_U.shape[1]

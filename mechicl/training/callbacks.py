@@ -1,6 +1,6 @@
 """Changing what a step does without editing it: one's own episodes or loss, and a function that follows each update."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,8 +61,7 @@ def call_on_step(on_step: OnStep, step: int, weights: Weights) -> None:
     try:
         given = dict(parameters)
         returned = on_step(step, given)
-        live = {weight.untyped_storage().data_ptr() for weight in (*memory.values(), *parameters.values())}
-        if any(tensor.untyped_storage().data_ptr() not in live for tensor in _tensors_in(returned)):
+        if _holds_new_weights(returned, parameters, memory):
             raise MechiclError(
                 "on_step returned new tensors, which changes no weight: edit one in place, as in "
                 "parameters['W_E'].copy_(new), and return nothing."
@@ -85,13 +84,17 @@ def call_on_step(on_step: OnStep, step: int, weights: Weights) -> None:
             weight.data = memory[name]
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    """Those that could be weights. An edit in place returns its tensor, and a logger may return a number."""
-    if isinstance(value, Tensor) and value.ndim:
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
+def _holds_new_weights(value: Any, parameters: Weights, memory: Weights) -> bool:
+    """An edit in place returns its tensor or a view of it, and a logger may return a number."""
+    if isinstance(value, Mapping):
+        renamed = any(name in parameters and each is not parameters[name] for name, each in value.items())
+        return renamed or _holds_new_weights(list(value.values()), parameters, memory)
+    if isinstance(value, list | tuple):
+        return any(_holds_new_weights(each, parameters, memory) for each in value)
+    if not getattr(value, "ndim", 0):
+        return False
+    live = {weight.untyped_storage().data_ptr() for weight in (*memory.values(), *parameters.values())}
+    return not isinstance(value, Tensor) or value.untyped_storage().data_ptr() not in live
 
 
 def label_reset(config: Config) -> OnStep:

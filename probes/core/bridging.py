@@ -15,13 +15,13 @@ from transformers import GPT2LMHeadModel, PreTrainedModel
 
 from probes.core.checks import Model, ProbeError, check_finite, device_of
 from probes.core.modes import full_precision
+from probes.core.structure import is_hooked, nothing_skipped
 
 _PROMPTS = 2
 _POSITIONS = 32
 _TOLERANCE = 1e-3
 _ROUNDINGS = 8
 """A model may be off by so many times what rounding does to it, which in Pythia-70m reaches a hundredth."""
-_OWN_HOOKS = ("transformers.", "peft.")
 
 
 def language_model_in(wrapped: nn.Module) -> Any:
@@ -43,11 +43,10 @@ def language_model_in(wrapped: nn.Module) -> Any:
             "quantization_config and device_map."
         )
     for name, part in wrapped.named_modules():
-        hooks = [*part._forward_hooks.values(), *part._forward_pre_hooks.values()]
-        if any(not str(getattr(hook, "__module__", "")).startswith(_OWN_HOOKS) for hook in hooks):
+        if is_hooked(part):
             raise ProbeError(
-                f"{name or 'The model'} has a PyTorch hook, which TransformerLens may not run: remove it, and put it "
-                "on the loaded model with add_hook."
+                f"{name or 'The model'} has a PyTorch hook or another forward, which TransformerLens may not run: "
+                "remove it, and put it on the loaded model with add_hook."
             )
     return module
 
@@ -61,7 +60,7 @@ def bridge(wrapped: nn.Module, tokenizer: Any, name: str) -> Model:
     module.set_attn_implementation("eager")
     tokens = _specimen(module)
     expected = _logits(wrapped, tokens)
-    if expected.shape[:2] != tokens.shape:
+    if any(config.is_prompt_learning for config in getattr(wrapped, "peft_config", {}).values()):
         raise ProbeError(
             "This adapter adds virtual tokens to a prompt, and the probes count positions by tokens: use one that "
             "changes weights, such as a LoRA."
@@ -75,7 +74,10 @@ def bridge(wrapped: nn.Module, tokenizer: Any, name: str) -> Model:
     _scale_queries(module)
     try:
         model = build_bridge_from_module(module, architecture, hf_config=module.config, model_name=name).eval()
-        found = model(tokens)
+        with nothing_skipped(model):
+            found = model(tokens)
+    except ProbeError:
+        raise
     except Exception as error:
         # An adapter that does not fit a model fails wherever it first touches it.
         raise ProbeError(

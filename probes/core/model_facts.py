@@ -17,9 +17,7 @@ from probes.core.running import watch
 from probes.core.structure import (
     has_hooks,
     is_bridge,
-    is_hook_point,
-    is_hooked,
-    readable,
+    require_unhooked_layers,
     without_hooks,
     wrapped_config,
 )
@@ -132,12 +130,7 @@ def require_linear_heads(model: Model) -> None:
     A hook point's hooks change activations and no weight, so they are left out.
     """
     for layer, block in enumerate(model.blocks):
-        for name, part in block.attn.named_modules(prefix=f"blocks.{layer}.attn"):
-            if is_hooked(part) and not is_hook_point(part):
-                raise Unsupported(
-                    f"This probe reads weights, and would miss the hook on {readable(name)}: remove it, or use "
-                    "patch_activations."
-                )
+        require_unhooked_layers(block.attn, f"blocks.{layer}.attn")
     if not is_bridge(model):
         return
     sites = "hook_resid_pre", "attn.hook_v", "attn.hook_pattern", "attn.hook_z", "hook_attn_out"

@@ -7,10 +7,11 @@ import torch
 from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.core.checks import Model, ProbeError, agree
+from probes.core.checks import Model, ProbeError, agree, holds
 from probes.core.prompts import Batch, Mask, Prompts
 from probes.core.running import Edits, run, watch
-from probes.core.structure import is_bridge, without_hooks
+from probes.core.structure import has_hooks, is_bridge, without_hooks, wrapped_config
+from probes.core.tokens import has_any_position
 
 
 def last_logits(
@@ -62,21 +63,34 @@ def record(
     if isinstance(tokens, Batch):
         return watch(model, tokens.tokens, names, edits)
     prompts = Prompts(model, tokens, attention_mask, hybrid=True)
-    if prompts.mask is not None and is_bridge(model) and not _ignores_padding(prompts):
-        if names or edits:
-            raise ProbeError(
-                "This model gives a padded prompt other logits than it gives the prompt alone, as under LongRoPE: run "
-                "each length by itself, with each of probes.Prompts(model, tokens, attention_mask).batches()."
-            )
+    if prompts.mask is None or not is_bridge(model):
+        return watch(model, prompts.tokens, names, edits, prompts.mask)
+    if not (names or edits or has_hooks(model)):
         logits = [run(model, batch.tokens) for batch in prompts.batches(len(prompts))]
         return torch.cat(logits)[prompts.order.argsort()], {}
+    if not (_fits_one_table(prompts) and _ignores_padding(prompts)):
+        raise ProbeError(
+            "This model gives a padded prompt other positions than the prompt has alone, as under LongRoPE or past its "
+            "n_ctx: run each length by itself, with each of probes.Prompts(model, tokens, attention_mask).batches()."
+        )
     return watch(model, prompts.tokens, names, edits, prompts.mask)
+
+
+def _fits_one_table(prompts: Prompts) -> bool:
+    """Some models choose their rotary angles by the width of the whole batch."""
+    model = prompts.model
+    rope = getattr(wrapped_config(model), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        limit = rope["original_max_position_embeddings"]
+        return prompts.width <= limit or holds(prompts.real.sum(dim=1) > limit)
+    return prompts.width <= model.cfg.n_ctx or has_any_position(model)
 
 
 @torch.no_grad()
 def _ignores_padding(prompts: Prompts) -> bool:
     """Tries the shortest prompt beside the longest, and the one whose padding lies least at its end."""
-    model, real = prompts.model, prompts.real
+    model = prompts.model
+    real = prompts.real
     lengths = real.sum(dim=1)
     inner_padding = real.cumsum(dim=1).argmax(dim=1) - lengths
     rows: Any = torch.stack([lengths.argmin(), lengths.argmax(), inner_padding.argmax()]).unique()

@@ -14,12 +14,17 @@ from torch.nn.modules import module as every_module
 from probes.core.checks import Model, ProbeError
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_WIRING = ("transformer_lens.model_bridge.", "transformers.")
-"""These libraries attach hooks of their own, which change nothing."""
+_WIRING = (
+    "transformer_lens.model_bridge.generalized_components.",
+    "transformer_lens.model_bridge.supported_architectures.",
+    "transformers.",
+    "accelerate.",
+)
+"""These attach hooks of their own, which belong to the model. The rest of TransformerLens wraps users' hooks."""
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _LIBRARIES = ("torch.nn.modules.", "transformer_lens.", "transformers.")
 
-MERGE = "open it with probes.load_model, or merge its adapter first with PEFT's merge_and_unload()"
+_MERGE = "open it with probes.load_model, or merge its adapter first with PEFT's merge_and_unload()"
 
 
 def is_bridge(model: Model) -> bool:
@@ -79,7 +84,9 @@ def is_foreign(module: nn.Module, model: Model = None) -> bool:
     """Whether it comes neither with the ``model`` nor from the libraries that build one, as an adapter does."""
     if type(module).__module__.startswith(_LIBRARIES):
         return False
-    return package_of(module) != package_of(getattr(model, "original_model", model))
+    if is_bridge(model):
+        return package_of(module) != "transformers_modules"
+    return package_of(module) != package_of(model)
 
 
 def is_altered(model: Model) -> bool:
@@ -88,6 +95,16 @@ def is_altered(model: Model) -> bool:
 
 def readable(name: str) -> str:
     return name.replace("._original_component", "") or "the whole model"
+
+
+def require_unhooked_layers(part: nn.Module, name: str) -> None:
+    """For a probe of weights. A hook point's hooks change activations and no weight, so they may stay."""
+    for path, module in part.named_modules(prefix=name):
+        if is_hooked(module) and not is_hook_point(module):
+            raise ProbeError(
+                f"This probe reads weights, and would miss the hook on {readable(path)}: remove it, or use "
+                "patch_activations."
+            )
 
 
 def require_evaluation_mode(model: Model) -> None:
@@ -99,11 +116,19 @@ def require_evaluation_mode(model: Model) -> None:
 
 def require_faithful_bridge(model: Model) -> None:
     """A bridge computes attention anew, and does not read every setting of the model that it wraps."""
-    if not getattr(wrapped_config(model), "scale_attn_weights", True):
-        raise ProbeError(
-            "This model has scale_attn_weights=False, which TransformerLens's bridge ignores: open the Hugging Face "
-            "model with probes.load_model."
-        )
+    if (config := wrapped_config(model)) is None:
+        return
+    adapters = getattr(model.original_model, "peft_config", {}).values()
+    unscaled = not getattr(config, "scale_attn_weights", True)
+    ignored = {
+        "scale_attn_weights=False": unscaled,
+        "is_causal=False": getattr(config, "is_causal", True) is False,
+        "an activated LoRA": any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters),
+    }
+    if setting := next((name for name, present in ignored.items() if present), None):
+        mended = unscaled and config.model_type == "gpt2"
+        advice = "open the Hugging Face model with probes.load_model" if mended else "use a model without it"
+        raise ProbeError(f"This model has {setting}, which TransformerLens's bridge ignores: {advice}.")
 
 
 @contextmanager
@@ -112,7 +137,7 @@ def nothing_skipped(model: Model) -> Iterator[None]:
 
     So an adapter or a hook on such a layer would be lost without a word.
     """
-    waiting = _additions(model) if is_bridge(model) else {}
+    waiting = _additions(model) if hasattr(model, "original_model") else {}
 
     def arrive(module: nn.Module, _: object) -> None:
         waiting.pop(module, None)
@@ -123,9 +148,10 @@ def nothing_skipped(model: Model) -> Iterator[None]:
         yield
     for module, name in waiting.items():
         if is_foreign(module, model):
+            advice = _MERGE if package_of(module) == "peft" else "make that change with model.add_hook instead"
             raise ProbeError(
-                f"TransformerLens's bridge never calls the {package_of(module)} layer at {readable(name)}, so it runs "
-                f"another model than yours: {MERGE}."
+                f"TransformerLens's bridge never calls the {type(module).__name__} from {package_of(module)} at "
+                f"{readable(name)}, so it runs another model than yours: {advice}."
             )
         raise ProbeError(
             f"TransformerLens's bridge never calls {readable(name)}, so the hook there would not act: put it on one of "
@@ -137,10 +163,14 @@ def _additions(model: Model) -> dict[nn.Module, str]:
     """The modules that a user has added or hooked. What an added one calls within itself is its own affair."""
     found, within = {}, ("?",)
     for name, module in named_parts(model):
-        if module is model or name.startswith(within) or is_hook_point(module) or isinstance(module, _CONTAINERS):
+        if (
+            module in (model, model.original_model)
+            or name.startswith(within)
+            or is_hook_point(module)
+            or isinstance(module, _CONTAINERS)
+        ):
             continue
-        # Accelerate wraps every module's forward, only to move its inputs.
-        if is_foreign(module, model) or (is_hooked(module) and "_hf_hook" not in vars(module)):
+        if is_foreign(module, model) or is_hooked(module):
             found[module] = name
             within = (f"{name}.",) if is_foreign(module, model) else within
     return found

@@ -54,12 +54,12 @@ def within_limits(
             "model's own tokenizer."
         )
     length = tokens.shape[1] if real is None else int(real.sum(dim=1).max())
-    if length > model.cfg.n_ctx and not _has_any_position(model):
+    if length > model.cfg.n_ctx and not has_any_position(model):
         raise ProbeError(f"A prompt has {length:,} tokens, and this model reads {model.cfg.n_ctx:,}: shorten it.")
     return tokens if holds(valid) else tokens * valid
 
 
-def _has_any_position(model: Model) -> bool:
+def has_any_position(model: Model) -> bool:
     """Rotary angles are computed on demand. Dynamic ones, past their limit, depend on the prompts that ran before."""
     rope = getattr(wrapped_config(model), "rope_parameters", None) or {}
     return hasattr(model, "rotary_emb") and rope.get("rope_type") != "dynamic"

@@ -76,6 +76,14 @@ def test_groups_sum_their_sources(model, unrelated):
     assert_close(named.values.sum(), named.baselines["total"])
 
 
+def test_zeros_and_ones_are_a_mask_unless_they_could_be_each_episode_s_key():
+    lm = build("classic")
+    as_mask, as_position = (probes.attribute_attention(lm, CLEAN, "L1H0", key=key) for key in ([0, 0, 1, 0, 0], 2))
+    assert_close(as_mask.values, as_position.values)
+    with pytest.raises(probes.ProbeError, match="could be a mask"):
+        probes.attribute_attention(lm, CLEAN[:, :4], "L1H0", key=[0, 0, 1, 0])
+
+
 def test_a_padded_episode_is_as_alone():
     lm = build("gated, grouped and RMS")
     mask = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 1, 1], [1, 1, 1, 1, 0], [0, 1, 1, 1, 1]])

@@ -128,6 +128,8 @@ def test_a_model_that_the_bridge_changes_is_refused():
             output, pattern = super().forward(*args, **options)
             return 0.9 * output, pattern
 
+    # It passes for a part of the library, so only the logits can tell.
+    Muted.__module__ = type(model).__module__
     model.transformer.h[1].attn.__class__ = Muted
     with pytest.raises(probes.ProbeError, match="logits are off by"):
         probes.load_model(model)

@@ -107,6 +107,30 @@ def test_a_change_that_acts_on_a_later_prompt_is_measured(alter):
     assert_close(unsteered(lm), differences(lm(CLEAN)), **CLOSE)
 
 
+def test_so_is_a_hook_of_a_context_that_fits_only_the_whole_batch():
+    lm = bridge(unwrapped("llama"))
+    scales = torch.tensor([1.0, 1, 1, 0])[:, None, None]
+    with lm.hooks([("blocks.0.hook_mlp_out", lambda x, hook: x * scales)]):
+        assert_close(unsteered(lm), differences(lm(CLEAN)), **CLOSE)
+    with lm.hooks([("unembed.hook_out", lambda x, hook: x * (torch.arange(x.shape[1]) > 0)[:, None])]):
+        assert_close(probes.last_logits(lm, CLEAN), lm(CLEAN)[:, -1], **CLOSE)
+
+
+def test_a_hook_on_the_output_layer_is_no_weight():
+    lm = bridge(unwrapped("llama"))
+    by_hook(lm.unembed.original_component)
+    with pytest.raises(probes.ProbeError, match="hook on unembed"):
+        probes.copying_scores(lm)
+
+
+def test_an_attention_of_one_s_own_that_the_bridge_skips_is_refused():
+    module = unwrapped("llama")
+    for part in (module, module.model.layers[0].self_attn):
+        part.__class__ = type("Mine", (type(part),), {})
+    with pytest.raises(probes.ProbeError, match="never calls the Mine"):
+        probes.load_model(module)
+
+
 def test_so_is_a_hook_on_every_module():
     lm = bridge(unwrapped("llama"))
     target = lm.blocks[0].mlp.out
@@ -148,9 +172,16 @@ def test_so_is_a_hook_that_it_drops():
         probes.attribute_logits(bridge(module), CLEAN, ANSWERS)
 
 
-def test_so_is_a_setting_that_it_ignores():
-    with pytest.raises(probes.ProbeError, match="scale_attn_weights"):
-        probes.attribute_logits(bridge(unwrapped("gpt2", scale_attn_weights=False)), CLEAN, ANSWERS)
+@pytest.mark.parametrize(("family", "setting"), [("gpt2", "scale_attn_weights"), ("gpt_neox", "is_causal")])
+def test_so_is_a_setting_that_it_ignores(family, setting):
+    with pytest.raises(probes.ProbeError, match=setting):
+        probes.attribute_logits(bridge(unwrapped(family, **{setting: False})), CLEAN, ANSWERS)
+
+
+def test_so_is_an_adapter_that_only_its_wrapper_switches_on():
+    module = adapted("llama", ["q_proj"], alora_invocation_tokens=[3], task_type="CAUSAL_LM").get_base_model()
+    with pytest.raises(probes.ProbeError, match="activated LoRA"):
+        probes.last_logits(bridge(module), CLEAN)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +234,7 @@ def test_a_short_prompt_beside_long_ones_under_longrope_is_as_alone():
     settings = limit | {"max_position_embeddings": 32, "rope_parameters": rope | limit}
     lm = bridge(unwrapped("phi3", **settings))
     mask = torch.ones_like(CLEAN)
-    mask[2, :2] = 0
+    mask[2, :2] = mask[1, :4] = 0
     alone = unwrapped("phi3", **settings)(CLEAN[2:3, 2:]).logits[0, -1]
     assert_close(probes.last_logits(lm, CLEAN, attention_mask=mask)[2], alone, **CLOSE)
     with pytest.raises(probes.ProbeError, match="each length by itself"):

@@ -216,8 +216,14 @@ def test_an_edit_that_fails_halfway_is_made_once(tiny, tmp_path, tied):
 
     with pytest.raises(Exception, match="the log is full"):
         tiny(tmp_path, on_step=halve, tie_output=tied)
-    resumed = tiny(tmp_path, resume=True, on_step=halve)
+    resumed = tiny(tmp_path, resume=True, on_step=halve, tie_output=tied)
     whole = tiny(on_step=halve, tie_output=tied)
     plain = tiny(tie_output=tied)
     assert resumed.W_U.equal(whole.W_U) and resumed.b_U.equal(whole.b_U)
     assert (whole.W_U.norm() / plain.W_U.norm()).item() == pytest.approx(1 / 16, rel=0.1)
+
+
+@pytest.mark.parametrize("new", [lambda p: {"W_U": p["W_E"].T}, lambda p: p["W_E"].detach().numpy() * 2])
+def test_weights_that_are_returned_in_any_form_are_refused(tiny, new):
+    with pytest.raises(mechicl.MechiclError, match="returned new tensors"):
+        tiny(on_step=lambda step, parameters: new(parameters))

@@ -28,7 +28,7 @@ from probes.core.prompts import Prompts
 from probes.core.readers import Reader, readers
 from probes.core.running import Edit, run
 from probes.core.sites import SITES
-from probes.core.structure import is_altered
+from probes.core.structure import is_altered, without_hooks
 from probes.core.weights import for_each_head
 
 _NEED = "Paths and edges need a stream that is the sum of the heads' and MLPs' outputs, each read through a norm"
@@ -50,6 +50,8 @@ class RunsThroughHooks(PairedRuns):
         self.source_end, self.source = trace_run(model, sides.source, sides.at)
         if any(sites["z"].shape[2:] != W_O.shape[:2] for sites, W_O in zip(self.base, self.W_O, strict=True)):
             raise refusal(model, _NEED)
+        if any(sites.get("mlp_out", sites["resid_pre"]).shape != sites["resid_pre"].shape for sites in self.base):
+            raise refusal(model, "Paths and edges need each MLP to be one module, with an output for each position")
         self.metric, other = sides.metrics(lambda: self.base_end, lambda: self.source_end)
         self.base_value, self.source_value = self.metric(self.base_end), other(self.source_end)
 
@@ -103,7 +105,9 @@ def require_additive_stream(model: Model, prompts: Prompts) -> None:
         # Twins that are alike would pass on any model.
         base = source.flip(1) if source.shape[1] % 2 else source.roll(1, dims=1)
     unused = Metric("log_prob", torch.zeros_like(base[:, :1]))
-    _require_twins_meet(RunsThroughHooks(model, Sides(base, source, unused, unused, True)))
+    # A hook may fit only the whole batch, and `checked_runs` tries it there.
+    with without_hooks(model):
+        _require_twins_meet(RunsThroughHooks(model, Sides(base, source, unused, unused, True)))
 
 
 def checked_runs(model: Model, sides: Sides) -> RunsThroughHooks:

@@ -14,7 +14,7 @@ from probes.core.contrast import Shifts, Sides, Sweep
 from probes.core.progress import counted
 from probes.core.running import run, watch
 from probes.core.sites import site_of
-from probes.core.structure import is_bridge
+from probes.core.structure import is_bridge, without_hooks
 
 
 def shift(model: Model, sides: Sides, hook: str, shifts: Shifts) -> Sweep:
@@ -52,7 +52,8 @@ def activation_shape(model: Model, hook: object, tokens: Int[Tensor, "n position
     """Of one position's activation. Refuses a hook that has none."""
     if not isinstance(hook, str) or hook not in model.hook_dict:
         raise ProbeError(f"This model has no hook {hook!r}: give a name such as 'blocks.0.hook_resid_post'.")
-    activation = watch(model, tokens, [hook])[1][hook]
+    with without_hooks(model):
+        activation = watch(model, tokens, [hook])[1][hook]
     if (
         hook.endswith(("hook_pattern", "hook_attn_scores"))
         or activation.shape[:2] != tokens.shape
