@@ -13,7 +13,9 @@ def test_the_readme_s_command(command, tmp_path):
     done = command("patch", "--layer", 3, "--episodes", 32)
     assert done.returncode == 0
     assert re.findall(r"^ *3 +(\w+) +-?\d\.\d+ +\[", done.stdout, re.M) == [*(f"H{head}" for head in range(8)), "MLP"]
-    assert "Nothing in layer 3 carries much" in done.stdout and "####" not in done.stdout
+    chosen, among_others = done.stdout.split("Among the other layers")
+    assert "####" not in chosen and re.findall(r"^ *(\d+) .*####", among_others, re.M) == ["0", "1"]
+    assert "Nothing in layer 3 carries much" in among_others and "work is done in layers 0 and 1" in among_others
     assert "labels change places" in " ".join(done.stdout.split())
     assert (tmp_path / "patch.png").read_bytes().startswith(b"\x89PNG")
 
