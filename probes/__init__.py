@@ -1,7 +1,8 @@
 """Interpretability probes for any Transformer with TransformerLens's names.
 
 A probe takes a model in evaluation mode and tensors, measures at the last real token or ``at`` others, and
-returns a `Result`. It gives right values or raises `ProbeError`.
+returns a `Result`. It gives right values or raises `ProbeError`. A `Task`, or mechicl's pairs, may stand for the
+tokens, the counterfactuals, the answers and the mask.
 The names in ``__all__`` are the public interface.
 
 Shared arguments:
@@ -64,6 +65,10 @@ from probes.linear_probing import linear_readouts
 from probes.ov_copying import copying_scores
 from probes.path_patching import patch_paths
 from probes.shapley import shapley_values
+from probes.storage import load
+from probes.tasks.function_vectors import FunctionVector, function_vector
+from probes.tasks.generation import generate
+from probes.tasks.task import Task
 
 __all__ = [
     "Batch",
@@ -72,11 +77,13 @@ __all__ = [
     "CopyingExplanation",
     "Edge",
     "EdgeRanking",
+    "FunctionVector",
     "Graph",
     "NoGap",
     "ProbeError",
     "Prompts",
     "Result",
+    "Task",
     "ablate",
     "ablation_curve",
     "attention_scores",
@@ -94,8 +101,11 @@ __all__ = [
     "explain_copying",
     "find_circuit",
     "forecast_copying",
+    "function_vector",
+    "generate",
     "last_logits",
     "linear_readouts",
+    "load",
     "load_model",
     "logit_lens",
     "logit_parts",

@@ -28,6 +28,7 @@ from probes.core.replacing import Point, Units, as_units, by_point, count_units,
 from probes.core.result import Axes, Result
 from probes.core.running import run, watch
 from probes.core.sites import SITES, Component, parse_activations
+from probes.core.task_layout import TaskLayout, moved
 
 MODES = ("zero", "mean", "resample")
 
@@ -57,8 +58,8 @@ def ablate(
         mode: ``zero`` writes zeros, ``mean`` each position's mean over the references, and ``resample`` the activation
             of the same row of the references.
         reference_tokens: The prompts that replacements come from. By default ``mean`` uses ``tokens``, and ``resample``
-            gives each episode the activations of the one before it.
-        positions: A list of positions, in which -1 is the last real token, or a boolean mask. By default, all.
+            gives each episode the activations of the one before it. For a task or pairs, both use the counterfactuals.
+        positions: A list of positions, in which -1 is the last real token; a mask; or a task's roles. By default, all.
         reference_mask: The references' padding. By default, references of the tokens' shape are padded as those are.
             For a mean, padded episodes are lined up at their last real tokens.
 
@@ -109,8 +110,8 @@ def ablation_curve(
         mode: ``zero`` writes zeros, ``mean`` each position's mean over the references, and ``resample`` the activation
             of the same row of the references.
         reference_tokens: The prompts that replacements come from. By default ``mean`` uses ``tokens``, and ``resample``
-            gives each episode the activations of the one before it.
-        positions: A list of positions, in which -1 is the last real token, or a boolean mask. By default, all.
+            gives each episode the activations of the one before it. For a task or pairs, both use the counterfactuals.
+        positions: A list of positions, in which -1 is the last real token; a mask; or a task's roles. By default, all.
         reference_mask: The references' padding. By default, references of the tokens' shape are padded as those are.
             For a mean, padded episodes are lined up at their last real tokens.
 
@@ -155,6 +156,8 @@ def _reference(prompts: Prompts, mode: str, tokens: Tensor | None, mask: Mask) -
     """For ``resample``, its ``twins`` pair up with the prompts. For ``mean``, they are what to average."""
     check_choice("mode", mode, MODES)
     model = prompts.model
+    if prompts.layout:
+        return prompts
     if tokens is None:
         alike = prompts.batches(len(prompts)) if mode == "resample" else []
         if (mode == "mean" and len(prompts) == 1) or any(len(batch.tokens) == 1 for batch in alike):
@@ -192,11 +195,14 @@ class _Ablation:
         self.prompts = prompts
         self.reference = reference
         self.mode = mode
-        self.metric = Metric.checked(metric, self.model, answers, len(prompts), at=prompts.measured(at))
+        self.metric = Metric.over(prompts, metric, answers, at)
         self.positions = prompts.positions(positions)
         self.batch_size = batch_size
         self.average = partial(average, prompts, batch_size=batch_size, keep_episodes=keep_episodes)
-        if mode == "mean" and not holds((prompts.to_end <= reference.to_end.max()) | ~self.positions):
+        if prompts.layout and mode != "zero":
+            prompts.layout.require_partners(self.positions)
+            self.positions = self.positions & (prompts.layout.partners[:, 0] >= 0)
+        elif mode == "mean" and not holds((prompts.to_end <= reference.to_end.max()) | ~self.positions):
             raise ProbeError("All references are padding at a position to ablate: give one as long as each episode.")
 
     def run(self, cells: list[list[list[Component]]], axes: Axes) -> Result:
@@ -205,10 +211,13 @@ class _Ablation:
         points = sorted({point for groups in masks for group in groups for point in group})
         specimen = self.prompts.batches(self.batch_size)[0].tokens
         require_writable(self.model, [point.hook for point in points if SITES[point.site].unit == "head"], specimen)
-        means = self._means(points) if self.mode == "mean" else {}
+        means = {}
+        if self.mode == "mean":
+            means = self._task_means(self.prompts.layout, points) if self.prompts.layout else self._means(points)
 
         def ablated(batch: Batch) -> Measured:
-            stand_ins = {point: mean[-len(batch.columns) :] for point, mean in means.items()}
+            places = batch.of(self.prompts.layout.slots) if self.prompts.layout else slice(-len(batch.columns), None)
+            stand_ins = {point: mean[places] for point, mean in means.items()}
             if self.mode == "resample":
                 stand_ins = self._read(batch, points)
             metric = self.metric.of(batch)
@@ -239,10 +248,30 @@ class _Ablation:
         return masks
 
     def _read(self, batch: Batch, points: list[Point]) -> dict[Point, Units]:
-        """The references' activations."""
-        tokens = batch.of(self.reference.twins)
+        """The references' activations. A task's are moved to its prompts' positions."""
+        layout = self.prompts.layout
+        tokens = batch.twins if layout else batch.of(self.reference.twins)
         _, cache = watch(self.model, tokens, [point.hook for point in points])
-        return {point: as_units(self.model, point.site, cache[point.hook], tokens.shape) for point in points}
+        found = {point: as_units(self.model, point.site, cache[point.hook], tokens.shape) for point in points}
+        return {point: moved(x, batch.of(layout.partners[:, 0]), 0) for point, x in found.items()} if layout else found
+
+    def _task_means(self, layout: TaskLayout, points: list[Point]) -> dict[Point, Float[Tensor, "slot unit width"]]:
+        """Each episode counts once, and what only fills a row after its answer does not count."""
+        counts = torch.zeros(int(layout.slots.max()) + 1, device=layout.slots.device)
+        sums: dict[Point, Tensor] = {}
+        for batch in self.prompts.batches(self.batch_size):
+            counted = batch.of(self.positions)
+            if (at := self.metric.of(batch).at) is not None:
+                counted = counted & (at.flip(1).cumsum(dim=1).flip(1) > 0)
+            slots = batch.of(layout.slots)[counted]
+            weight = 0.5 if batch.forked else 1.0
+            counts += weight * slots.bincount(minlength=len(counts))
+            for point, activation in self._read(batch, points).items():
+                rows = at_least_float32(activation[counted])
+                if point not in sums:
+                    sums[point] = rows.new_zeros(len(counts), *rows.shape[1:])
+                sums[point].index_add_(0, slots, rows, alpha=weight)
+        return {point: total / counts.clamp(min=0.5)[:, None, None] for point, total in sums.items()}
 
     def _means(self, points: list[Point]) -> dict[Point, Float[Tensor, "position unit width"]]:
         sums: dict[Point, Tensor] = {}

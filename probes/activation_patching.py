@@ -8,7 +8,7 @@ from torch import Tensor
 
 from probes.backends.choice import choose_backend
 from probes.core.checks import Model, ProbeError, check_choice, checked_indices
-from probes.core.contrast import Contrast, Sides, Sweep
+from probes.core.contrast import Contrast, Patches, Sides, Sweep
 from probes.core.metrics import Function
 from probes.core.model_facts import has_mlps, key_value_heads, neurons_per_layer
 from probes.core.modes import probe
@@ -25,6 +25,7 @@ def patch_activations(
     answers: Integer[Tensor, "episode ..."],
     site: str = "resid_pre",
     *,
+    positions: Positions = None,
     by_position: bool | None = None,
     layers: Iterable[int] | int | None = None,
     direction: str = "denoise",
@@ -42,7 +43,10 @@ def patch_activations(
     Args:
         site: ``resid_pre``, ``resid_mid``, ``resid_post``, ``attn_out``, ``mlp_out``, ``z``, ``q``, ``k``, ``v``,
             ``pattern``, ``neuron``, ``ln1_scale``, ``ln2_scale`` or ``ln_final_scale``.
-        by_position: Whether to patch one position at a time. By default, only at sites without heads or neurons.
+        positions: Where to patch: a list, in which -1 is a prompt's last token; a mask; or a task's roles. By default,
+            everywhere.
+        by_position: Whether to patch one position, or one role of a task, at a time. By default, only at sites without
+            heads or neurons, and without ``positions``.
         layers: The layers to probe. By default, all.
 
     Returns:
@@ -60,20 +64,34 @@ def patch_activations(
     check_choice("site", site, list(SITES))
     if site in ("mlp_out", "neuron", "ln2_scale") and not has_mlps(model):
         raise ProbeError(f"This model is attention only, so it has no site {site!r}: use z or attn_out.")
-    axes = _axes(model, site, by_position, layers, task.prompts.width)
+    layout = task.prompts.layout
+    if SITES[site].is_final and positions is not None:
+        raise ProbeError(f"{site} acts once, after the last layer at the last token: give no layer or position.")
+    if site == "pattern" and layout and layout.realigned:
+        raise ProbeError("A pattern cannot move between prompts whose spans differ in length: patch q, k or z.")
+    where = task.positions(positions)
+    roles = [role for role in layout.paired_roles if (layout.mask(role) & where).any()] if layout else []
+    by_position = by_position if positions is None else bool(by_position)
+    axes = _axes(model, site, by_position, layers, roles or list(range(task.prompts.width)))
+    by_column = "position" in axes and not layout
+    masks = [] if positions is None else [where]
+    if "position" in axes and layout:
+        masks = [layout.mask(role) & where for role in roles]
     backend = choose_backend(task.prompts, method, site)
 
     def patched(batch: Batch, sides: Sides) -> Sweep:
-        grid = axes | {"position": list(range(len(batch.columns)))} if "position" in axes else axes
-        cells = [Cell(*cell) for cell in product(grid["layer"], grid.get("position", [None]), _units(grid))]
-        values, base, source = backend.patch_cells(sides, site, cells)
+        grid = axes | {"position": list(range(len(batch.columns)))} if by_column else axes
+        places = product(grid["layer"], grid["position"] if by_column else [None], range(len(masks) or 1), _units(grid))
+        cells = [Cell(layer, column, unit, mask) for layer, column, mask, unit in places]
+        within = [sides.from_clean(batch.of(mask)) for mask in masks]
+        values, base, source = backend.patch_cells(sides, Patches(site, cells, within or None))
         values = values.view(*map(len, grid.values()), -1)
-        return batch.widen(values, 1, base) if "position" in axes else values, base, source
+        return batch.widen(values, 1, base) if by_column else values, base, source
 
     return task.average(patched, axes, normalize, batch_size, keep_episodes)
 
 
-def _axes(model: Model, site: str, by_position: bool | None, layers: Iterable[int] | int | None, length: int) -> Axes:
+def _axes(model: Model, site: str, by_position: bool | None, layers: Iterable[int] | int | None, places: list) -> Axes:
     axes = {"layer": sorted(checked_indices("layer", layers, model.cfg.n_layers))}
     unit = SITES[site].unit
     if SITES[site].is_final:
@@ -81,7 +99,7 @@ def _axes(model: Model, site: str, by_position: bool | None, layers: Iterable[in
             raise ProbeError(f"{site} acts once, after the last layer at the last token: give no layer or position.")
         return {"layer": axes["layer"][-1:]}
     if unit is None if by_position is None else by_position:
-        axes["position"] = list(range(length))
+        axes["position"] = places
     if unit == "head":
         axes[unit] = list(range(key_value_heads(model) if site in ("k", "v") else model.cfg.n_heads))
     elif unit == "neuron":

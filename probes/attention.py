@@ -1,5 +1,6 @@
 """How much each head attends to chosen positions."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -22,8 +23,8 @@ from probes.core.sites import SITES
 def attention_scores(
     model: Model,
     tokens: Integer[Tensor, "episode position"],
-    targets: Bool[Tensor, "... query key"],
-    candidates: Bool[Tensor, "... query key"] | None = None,
+    targets: Bool[Tensor, "... query key"] | Iterable[str],
+    candidates: Bool[Tensor, "... query key"] | Iterable[str] | None = None,
     *,
     batch_size: int | None = None,
     attention_mask: Mask = None,
@@ -37,8 +38,8 @@ def attention_scores(
     that layer. If attention runs both ways, later positions are candidates too.
 
     Args:
-        targets: A mask ``[query, key]``, or one for each episode.
-        candidates: A mask that includes the targets. By default, every position that the query can see.
+        targets: A mask ``[query, key]``, or one for each episode. Or a task's roles, as seen from its last token.
+        candidates: A mask, or roles, that include the targets. By default, every position that the query can see.
 
     Returns:
         A `Result` with the axes measure, layer and head. The measure ``attention`` is the head's attention to the
@@ -55,8 +56,8 @@ def attention_scores(
     longest = max(prompts.batches(batch_size), key=lambda batch: len(batch.columns))
     if holds(~visible_keys(model, longest.tokens).triu(1)):
         visible = visible.tril()
-    targets = _checked_mask(targets, visible)
-    candidates = _checked_mask(visible if candidates is None else candidates, visible)
+    targets = _checked_mask(prompts, targets, visible)
+    candidates = _checked_mask(prompts, visible if candidates is None else candidates, visible)
     if not holds(candidates | ~targets):
         raise ProbeError("Some targets are not candidates: the candidates must include them.")
     share = targets.sum(dim=-1) / candidates.sum(dim=-1).clamp(min=1)
@@ -98,7 +99,9 @@ def attention_scores(
     return replace(result, low=low, high=result.high.clamp(max=1), per_episode=each)
 
 
-def _checked_mask(mask: object, visible: Bool[Tensor, "n query key"]) -> Bool[Tensor, "n query key"]:
+def _checked_mask(prompts: Prompts, mask: object, visible: Bool[Tensor, "n query key"]) -> Bool[Tensor, "n query key"]:
+    if prompts.layout and not isinstance(mask, Tensor):
+        mask = prompts.positions(-1)[:, :, None] & prompts.positions(mask, "targets")[:, None]
     shape = visible.shape
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape not in (shape, shape[1:]):
         raise ProbeError(f"A mask must be a boolean tensor of shape {list(shape)} or {list(shape[1:])}.")

@@ -21,8 +21,8 @@ from probes.core.prompts import Batch, Mask, Prompts, as_mask
 from probes.core.result import Result
 from probes.core.sites import parse_components
 
-Place = int | Iterable[int] | Tensor
-"""A position for all episodes, one for each, or a mask."""
+Place = int | str | Iterable[int] | Tensor
+"""A position for all episodes, one for each, a mask, or a task's role."""
 
 _AXES = {"pair": ("query_source", "key_source"), "query": ("query_source",), "key": ("key_source",)}
 
@@ -107,6 +107,8 @@ def attribute_attention(
 
 def _weights(prompts: Prompts, place: Any, name: str) -> Float[Tensor, "episode position"]:
     """Each episode's weights sum to 1, and lie evenly on the positions that ``place`` marks."""
+    if isinstance(place, str) and prompts.layout:
+        place = prompts.positions(place)
     try:
         given = torch.as_tensor(place, device=prompts.tokens.device)
     except (TypeError, ValueError, RuntimeError):

@@ -56,10 +56,12 @@ def attribute_logits(
     prompts = Prompts(model, tokens, attention_mask)
     answers = checked_answers(model, answers, len(prompts), pair=False)
     check_choice("split", by, _SITES)
-    axes = {"component": _names(model, by)} | ({"position": list(range(prompts.width))} if by == "position" else {})
+    if prompts.layout:
+        prompts.layout.require_one_token("Direct logit attribution")
+    axes = {"component": _names(model, by)} | ({"position": prompts.position_labels} if by == "position" else {})
 
     def attribute(batch: Batch) -> Measured:
-        parts, total = _parts(model, batch, answers[batch.rows], by)
+        parts, total = _parts(prompts, batch, answers[batch.rows], by)
         return parts, {"total": total}
 
     quantity = "logit difference" if answers.shape[1] == 2 else "centred logit"
@@ -99,7 +101,7 @@ def logit_parts(
         raise ProbeError(f"mean_of={mean_of!r} picks no outputs: give a slice of them, such as slice(0, 100).")
     check_choice("split", by, _SITES)
     names = _names(model, by)
-    found = [_parts(model, batch, answers[batch.rows], by, mean_of) for batch in prompts.batches(len(prompts))]
+    found = [_parts(prompts, batch, answers[batch.rows], by, mean_of) for batch in prompts.batches(len(prompts))]
     parts, real = zip(*found, strict=True)
     order = prompts.order.argsort()
     return names, torch.cat(parts, dim=-1)[..., order], torch.cat(real, dim=-1)[..., order]
@@ -116,9 +118,10 @@ def _names(model: Model, by: str) -> list[str]:
 
 
 def _parts(
-    model: Model, batch: Batch, answers: Integer[Tensor, "n answer"], by: str, mean_of: slice = _ALL
+    prompts: Prompts, batch: Batch, answers: Integer[Tensor, "n answer"], by: str, mean_of: slice = _ALL
 ) -> tuple[Float[Tensor, "component *position n"], Float[Tensor, " n"]]:
     """In the order of `_names`, with the totals."""
+    model = prompts.model
     check_precision(model)
     tokens = batch.tokens
     layers = range(model.cfg.n_layers)
@@ -174,4 +177,4 @@ def _parts(
     real = signed(logits.gather(1, answers), logits[:, mean_of].mean(dim=1))
     if not holds((parts.flatten(0, -2).sum(dim=0) - real).abs() <= 1e-4 * largest(logits).clamp(min=1)):
         raise refusal(model, _NEED)
-    return batch.widen(parts, 1) if by == "position" else parts, real
+    return prompts.along_positions(batch, parts) if by == "position" else parts, real

@@ -33,7 +33,7 @@ def steer(
     hook: str,
     direction: Tensor | Mapping[Any, Tensor],
     strengths: Iterable[float | int] | float | int | Tensor = (0, 1, 2),
-    positions: Positions | str = "measured",
+    positions: Positions = "measured",
     *,
     random_controls: int = 0,
     generator: Generator | None = None,
@@ -51,8 +51,8 @@ def steer(
         direction: A tensor in the shape of one position's activation, such as ``[d_model]``. Several, which are tried
             one at a time, come as ``[direction, d_model]`` or in a dictionary by name.
         strengths: The multiples to add.
-        positions: A list of positions, in which -1 is the last real token; a mask; or ``None`` for all. By default,
-            those that are measured: the last real token, or ``at``.
+        positions: A list of positions, in which -1 is the last real token; a mask; a task's roles; or ``None`` for
+            all. By default, those that are measured: a prompt's last token, or ``at``.
         random_controls: The number of random directions of the same norm that each direction's control is a mean of,
             up to 1,000.
 
@@ -68,10 +68,10 @@ def steer(
         {'direction': [0, 'random'], 'strength': [0, 4]}
     """
     prompts = Prompts(model, tokens, attention_mask)
-    measure = Metric.checked(metric, model, answers, len(prompts), at=prompts.measured(at))
+    measure = Metric.over(prompts, metric, answers, at)
     where = _checked_positions(prompts, positions, measure)
     shape = activation_shape(model, hook, prompts.specimen())
-    sizes = _checked_strengths(strengths)
+    sizes = checked_strengths(strengths)
     if (
         isinstance(direction, Tensor)
         and not _fits(direction, shape)
@@ -111,7 +111,7 @@ def patch_subspace(
     answers: Integer[Tensor, "episode ..."],
     hook: str,
     basis: Tensor | Mapping[Any, Tensor],
-    positions: Positions | str = "measured",
+    positions: Positions = "measured",
     *,
     random_controls: int = 0,
     generator: Generator | None = None,
@@ -133,8 +133,8 @@ def patch_subspace(
         hook: A hook's name, such as ``blocks.3.hook_resid_pre``, with an activation for each position.
         basis: ``[d_model, rank]``, whose columns span the subspace. They need not be orthonormal. One vector will do,
             and a dictionary holds several subspaces by name. Where a hook has heads, they lie end to end.
-        positions: A list of positions, in which -1 is the last real token; a mask; or ``None`` for all. By default,
-            those that are measured: the last real token, or ``at``.
+        positions: A list of positions, in which -1 is the last real token; a mask; a task's roles; or ``None`` for
+            all. By default, those that are measured: a prompt's last token, or ``at``.
         random_controls: The number of random subspaces of the same rank that each subspace's control is a mean of, up
             to 1,000. A control's patch is scaled to move each activation just as far.
         direction: ``denoise`` puts the clean run's part into the corrupt run, and ``noise`` does the reverse.
@@ -155,7 +155,7 @@ def patch_subspace(
         model, clean_tokens, corrupt_tokens, attention_mask, metric, answers, corrupt_answers, direction, at=at
     )
     prompts = task.prompts
-    where = _checked_positions(prompts, positions, task.metric)
+    where = task.positions(_checked_positions(prompts, positions, task.metric))
     width = math.prod(activation_shape(model, hook, prompts.specimen()))
     given = {name: _orthonormal(each, hook, width) for name, each in _by_name(basis, "basis").items()}
     draws = _draws(len(given), random_controls, (width, max(each.shape[1] for each in given.values())), generator)
@@ -174,18 +174,16 @@ def patch_subspace(
     backend = choose_backend(prompts, method, hook=hook)
 
     def patched(batch: Batch, sides: Sides) -> Sweep:
-        shifts = Shifts(len(bases) * (1 + random_controls), partial(changes, batch.of(where)))
+        shifts = Shifts(len(bases) * (1 + random_controls), partial(changes, sides.from_clean(batch.of(where))))
         values, base, source = backend.shift(sides, hook, shifts)
         return _controls_averaged(values, len(given)), base, source
 
     return task.average(patched, {"subspace": _labels(given, random_controls)}, normalize, batch_size, keep_episodes)
 
 
-def _checked_positions(
-    prompts: Prompts, positions: Positions | str, metric: Metric
-) -> Bool[Tensor, "episode position"]:
+def _checked_positions(prompts: Prompts, positions: Positions, metric: Metric) -> Bool[Tensor, "episode position"]:
     if isinstance(positions, str) and positions == "measured":
-        return prompts.positions(-1) if metric.at is None else metric.at
+        return prompts.positions(-1) if metric.at is None or prompts.layout else metric.at
     return prompts.positions(positions)
 
 
@@ -216,7 +214,7 @@ def _checked_direction(direction: Tensor, hook: str, shape: tuple[int, ...]) -> 
     return direction.flatten()
 
 
-def _checked_strengths(strengths: Any) -> list[float | int]:
+def checked_strengths(strengths: Any) -> list[float | int]:
     strengths = strengths.tolist() if hasattr(strengths, "tolist") else strengths
     given = list(strengths) if isinstance(strengths, Iterable) else [strengths]
     if not given or not all(isinstance(each, Real) and math.isfinite(each) for each in given):

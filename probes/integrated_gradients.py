@@ -115,7 +115,7 @@ def attribute_tokens(
     prompts = Prompts.paired(model, tokens, tokens if baseline_tokens is None else baseline_tokens, attention_mask)
     check_differentiable(model)
     check_count("steps", steps, least=2, most=MOST_STEPS)
-    measure = Metric.checked(metric, model, answers, len(prompts), smooth=True, at=prompts.measured(at))
+    measure = Metric.over(prompts, metric, answers, at, smooth=True)
 
     def embed(tokens: Tensor) -> Tensor:
         return watch(model, tokens, ["hook_embed"])[1]["hook_embed"]
@@ -129,14 +129,14 @@ def attribute_tokens(
 
         def parts(batch: Batch) -> Float[Tensor, "position n"]:
             ends = embed(batch.tokens)
-            origins = torch.zeros_like(ends) if baseline_tokens is None else embed(batch.of(prompts.twins))
+            origins = torch.zeros_like(ends) if baseline_tokens is None else embed(batch.twins)
             bound = measure.of(batch)
             values, change = _integrate(partial(logits_of, batch.tokens, bound.at), bound, ends, origins, steps)
-            sums.append(values.flatten(1).sum(dim=1))
-            changes.append(change)
-            return batch.widen(values.sum(dim=2).T, 0)
+            sums.append(batch.by_episode(values.flatten(1).sum(dim=1)))
+            changes.append(batch.by_episode(change))
+            return prompts.along_positions(batch, values.sum(dim=2).T)
 
-        axes = {"position": list(range(prompts.width))}
+        axes = {"position": prompts.position_labels}
         result = average(prompts, parts, measure.quantity, axes, batch_size=batch_size, keep_episodes=keep_episodes)
         return Integral(result, torch.cat(sums), torch.cat(changes))
 

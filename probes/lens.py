@@ -44,7 +44,7 @@ def logit_lens(
     """
     prompts = Prompts(model, tokens, attention_mask)
     check_precision(model)
-    measure = Metric.checked(metric, model, answers, len(tokens), at=prompts.measured(at))
+    measure = Metric.over(prompts, metric, answers, at)
     layers = model.cfg.n_layers
     names = [SITES["resid_pre"].hook_name(0), *(SITES["resid_post"].hook_name(layer) for layer in range(layers))]
 

@@ -70,7 +70,7 @@ def patch_paths(
     parts = layer_parts(model)
     if receivers == "logits" and receiver_positions is not None:
         raise ProbeError("The logits are read at the last token, or where at= says: leave receiver_positions out.")
-    sending = prompts.positions(sender_positions, "sender_positions")
+    sending = task.positions(sender_positions, "sender_positions")
     answering = None if receiver_positions is None else prompts.positions(receiver_positions, "receiver_positions")
     senders = max(reader.sources for reader in targets) - 1
     layers = list(range(-(-senders // len(parts))))
@@ -78,8 +78,8 @@ def patch_paths(
 
     def patched(batch: Batch, sides: Sides) -> Sweep:
         runs = backend.paired_runs(sides)
-        sent = batch.of(sending).T[-runs.positions :, :, None, None]
-        answered = None if answering is None else batch.of(answering).T
+        sent = sides.from_clean(batch.of(sending)).T[-runs.positions :, :, None, None]
+        answered = None if answering is None else sides.from_clean(batch.of(answering)).T
         values = runs.base_value.new_full((len(layers) * len(parts), len(runs.base_value)), torch.nan)
         with progress("This batch", senders, nested=True) as advance:
             for sender in runs.readers[:-1]:

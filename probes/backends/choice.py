@@ -18,12 +18,12 @@ from probes.backends.weights import shifting as shifts_from_weights
 from probes.backends.weights.edge_patching import RunsFromWeights
 from probes.backends.weights.forward import WeightsModel
 from probes.core.checks import ProbeError, Unsupported, check_choice, check_precision
-from probes.core.contrast import Shifts, Sides, Sweep
+from probes.core.contrast import Patches, Shifts, Sides, Sweep
 from probes.core.donors import Exchange
 from probes.core.metrics import Metric
 from probes.core.model_facts import mlp_stream
 from probes.core.prompts import Batch, Prompts
-from probes.core.sites import SITES, Cell
+from probes.core.sites import SITES
 
 
 class Backend(NamedTuple):
@@ -32,7 +32,7 @@ class Backend(NamedTuple):
     ``shift`` runs one batch with each of several changes added at a hook, and ``scrub`` trades activations between all.
     """
 
-    patch_cells: Callable[[Sides, str, list[Cell]], Sweep]
+    patch_cells: Callable[[Sides, Patches], Sweep]
     paired_runs: Callable[[Sides], PairedRuns]
     shift: Callable[[Sides, str, Shifts], Sweep]
     scrub: Callable[[list[Batch], Metric, list[Exchange]], Float[Tensor, "run episode"]]

@@ -19,7 +19,7 @@ from probes.circuits.layout import INCH, Node, lay_out
 from probes.core.plots import literal
 
 _INPUTS = {"q": "#2a9d5c", "k": "#1f6fb5", "v": "#c8412f", "": "#777777"}
-_STYLES: tuple[Any, ...] = ("-", (0, (5, 1.5)), (0, (0.5, 1)), (0, (4, 1.5, 1, 1.5)))
+_STYLES: tuple[Any, ...] = ("-", (0, (5, 1.5)), (0, (0.5, 1)), (0, (4, 1.5, 1, 1.5)), (0, (2, 1)))
 """One for each group of positions. Where a graph has more groups, an arrow stands for all of them."""
 _FILLS = 0, 3, 4, 5, 6, 2, 7, 1, 9, 10, 11
 """By the order of the roles, with or without members. Roles that differ only after a comma share one."""
@@ -80,6 +80,13 @@ class Diagram:
         self._title = f"{len(edges):,} of {int(graph.exists.sum()):,} edges"
         if len(strengths) > most:
             self._title += f": {len(self._arrows)} of their {len(strengths):,} arrows, the strongest"
+            parts = {box for arrow in strengths for box in arrow[:2]}
+            hidden = parts - {box for arrow in self._arrows for box in arrow[:2]}
+            share = 1 - sum(self._arrows.values()) / (sum(strengths.values()) or 1)
+            self._title += (
+                f"\nLeft out: {len(strengths) - len(self._arrows):,} arrows, with {share:.0%} of the scores, and "
+                f"{len(hidden)} of {len(parts)} boxes"
+            )
         self._boxes = list(dict.fromkeys(box for arrow in self._arrows for box in arrow[:2])) or [_Box("logits")]
         self._nodes = [self._node(box) for box in self._boxes]
         ends = [(self._boxes.index(arrow.tail), self._boxes.index(arrow.head)) for arrow in self._arrows]

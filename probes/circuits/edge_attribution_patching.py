@@ -79,7 +79,8 @@ def attribute_edges(
 def converged_scores(patcher: EdgePatcher, steps: int, keep_episodes: bool = False) -> Result:
     integrate = partial(edge_scores, patcher, keep_episodes=keep_episodes)
     # A backward hook defines other gradients on purpose, and those need not sum to anything.
-    if not steps or any(module._backward_hooks for module in patcher.task.prompts.model.modules()):
+    # Nor does the path start from the corrupt run where that one's embeddings were moved to other positions.
+    if not steps or patcher.realigned or any(module._backward_hooks for module in patcher.task.prompts.model.modules()):
         return integrate(steps).result
     return until_converged(integrate, steps).result
 
@@ -92,11 +93,12 @@ def edge_scores(patcher: EdgePatcher, steps: int, keep_episodes: bool = False) -
     with progress("Attributing edges", len(patcher.batches)) as advance:
         for index in range(len(patcher.batches)):
             runs = patcher.runs(index)
+            by_episode = patcher.batches[index].by_episode
             for mean, scores in zip(means.values(), _scores(patcher, index, runs, steps), strict=True):
-                mean.add(scores)
+                mean.add(by_episode(scores))
             # The whole path is scored on the corrupt run's answers, where the two runs have their own.
             change = runs.measure(runs.source_end) - runs.base_value
-            ends.add(torch.stack([runs.source_value, runs.base_value, change]))
+            ends.add(by_episode(torch.stack([runs.source_value, runs.base_value, change])))
             advance(1)
     table = ends.value.new_zeros(3 + (ends.n if keep_episodes else 0), *graph.exists.shape)
     for reader, mean in means.items():

@@ -18,7 +18,7 @@ from probes.core.contrast import Contrast
 from probes.core.metrics import Function
 from probes.core.modes import probe
 from probes.core.progress import progress
-from probes.core.prompts import TOKENS_PER_BATCH, Mask, Positions
+from probes.core.prompts import TOKENS_PER_BATCH, Batch, Mask, Positions
 from probes.core.result import Result
 
 _BYTES_PER_BATCH = 700 * 10**6
@@ -85,8 +85,18 @@ class EdgePatcher:
         tokens: int = TOKENS_PER_BATCH,
     ) -> None:
         model = task.prompts.model
+        self.graph = checked_graph(task.prompts, graph)
+        layout = task.prompts.layout
+        if layout and (lonely := layout.roles[(layout.roles >= 0) & (layout.partners[:, 0] < 0)]).numel():
+            raise ProbeError(
+                f"An edge outside a circuit carries the counterfactual's value, and that has no "
+                f"{layout.role_names[lonely[0]]!r} to take it from: use counterfactuals with all the prompts' spans."
+            )
+        self.realigned = bool(layout and layout.realigned)
+        if self.graph.by_role:
+            task = copy(task)
+            task.prompts = task.prompts.by_role()
         self.task = task
-        self.graph = checked_graph(model, graph, task.prompts.width)
         self._connect = choose_backend(task.prompts, method).paired_runs
         numbers = model.cfg.d_model * sum(self.graph.exists.shape[:2])
         if task.metric.at is not None:
@@ -110,7 +120,7 @@ class EdgePatcher:
         if index in self._kept:
             return self._kept[index]
         with torch.no_grad():
-            runs = self._connect(self.task.sides(self.batches[index]))
+            runs = self._connect(self.task.sides(self.batches[index], along_clean=True))
         if (size := self._bytes_of(runs)) <= self._memory:
             self._kept[index] = runs
             self._memory -= size
@@ -143,7 +153,9 @@ class EdgePatcher:
                 for run in runners:
                     values.append(runs.measure(run(index, runs)))
                     advance(1)
-                gathered.add(torch.stack(values), runs.base_value, runs.source_value)
+                gathered.add(
+                    *map(self.batches[index].by_episode, (torch.stack(values), runs.base_value, runs.source_value))
+                )
         return self.task.metric.bounded(gathered.result(self.task.metric.quantity, {"circuit": list(circuits)}))
 
     def rerunner(
@@ -151,8 +163,11 @@ class EdgePatcher:
     ) -> Callable[[int, PairedRuns], End]:
         """From a batch to its outcome, with the circuit's edges carrying their changes in full or by ``weights``."""
         graph = self.graph
-        # Looking would make an accelerator wait, so there every edge counts as present.
-        links = graph.connected(circuit).any(dim=2).numpy() if circuit.is_cpu else np.ones(circuit.shape[:2], bool)
+        # Looking would make an accelerator wait, so there every edge counts as present. That changes nothing, unless
+        # the counterfactual's activations were moved, and a head would not compute them again.
+        links = np.ones(circuit.shape[:2], bool)
+        if circuit.is_cpu or self.realigned:
+            links = graph.connected(circuit).any(dim=2).cpu().numpy()
 
         def run(index: int, runs: PairedRuns) -> End:
             groups = self.groups(index, runs)
@@ -169,5 +184,13 @@ class EdgePatcher:
 
     def groups(self, index: int, runs: PairedRuns) -> Float[Tensor, "group position"]:
         batch = self.batches[index]
-        groups = self.graph.groups[:, batch.columns] if batch.padded else self.graph.groups
+        groups = self.graph.groups[:, self._columns(batch)] if batch.padded or self.graph.by_role else self.graph.groups
         return groups[:, -runs.positions :].to(runs.W_O[0].dtype)
+
+    def _columns(self, batch: Batch) -> list[int]:
+        """In a graph by role, each role is a column, and the last one holds whatever follows the prompt too."""
+        if not (self.graph.by_role and (layout := self.task.prompts.layout)):
+            return batch.columns
+        labels = self.graph.axes["position"]
+        places = {role: labels.index(name) for role, name in enumerate(layout.role_names) if name in labels}
+        return [places.get(role, -1) for role in batch.of(layout.roles)[0].tolist()]

@@ -10,9 +10,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from probes.core.checks import Model, ProbeError, check_count, device_of, holds
+from probes.core.prompts import Prompts
 from probes.core.readers import readers
 from probes.core.result import Axes
 from probes.core.sites import layer_parts
+from probes.core.task_layout import ANSWER
 from probes.core.tokens import check_model
 
 _MOST_EDGES = 10**9
@@ -50,6 +52,9 @@ class Graph:
         exists: The edges that can reach the last position's logits. Past the last layer's keys and values, only the
             group that holds the last position has any. In a padded episode, those lie at its last real token,
             and under ``at=`` they stand for all the positions that are measured.
+        d_model: The width of the model's stream.
+        by_role: Whether its groups are a task's roles, which lie at other positions in each prompt. An answer's own
+            tokens count as the last token. A probe that is given a task and no graph makes such a one.
 
     Examples:
         >>> graph = probes.Graph.of(model, 17, {"all": torch.ones(17, dtype=torch.bool)})
@@ -60,6 +65,8 @@ class Graph:
     axes: Axes
     groups: Bool[Tensor, "group position"]
     exists: Edges
+    d_model: int = 0
+    by_role: bool = False
 
     @classmethod
     def of(cls, model: Model, length: int, groups: Mapping[str, Bool[Tensor, " position"]] | None = None) -> "Graph":
@@ -88,7 +95,31 @@ class Graph:
         ordered = torch.arange(len(sources))[:, None] < torch.tensor(upstream)
         exists = ordered[:, :, None] & (torch.tensor(everywhere)[:, None] | members[:, -1])
         axes: Axes = {"source": sources, "destination": list(labels), "position": list(groups or range(length))}
-        return cls(axes, members.to(device_of(model)), exists.to(device_of(model)))
+        return cls(axes, members.to(device_of(model)), exists.to(device_of(model)), model.cfg.d_model)
+
+    @classmethod
+    def whole(cls, model: Model) -> "Graph":
+        """With each edge at all positions at once, as in EAP-IG and MIB. It fits any prompts, and any task."""
+        return cls.of(model, 1, {"all": torch.ones(1, dtype=torch.bool)})
+
+    def to_dict(self) -> dict[str, Any]:
+        """A destination hears the first so many ``sources``, in all groups if ``everywhere`` and else in the last."""
+        return {
+            "axes": self.axes,
+            "columns": self.groups.int().argmax(dim=0).tolist(),
+            "sources": self.exists.any(dim=2).sum(dim=0).tolist(),
+            "everywhere": self.exists[0].all(dim=1).tolist(),
+            "d_model": self.d_model,
+            "by_role": self.by_role,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Graph":
+        axes = stored["axes"]
+        members = torch.arange(len(axes["position"]))[:, None] == torch.tensor(stored["columns"])
+        ordered = torch.arange(len(axes["source"]))[:, None] < torch.tensor(stored["sources"])
+        exists = ordered[:, :, None] & (torch.tensor(stored["everywhere"])[:, None] | members[:, -1])
+        return cls(axes, members, exists, stored["d_model"], stored["by_role"])
 
     def edges(self, mask: Edges) -> list[Edge]:
         labels = list(self.axes.values())
@@ -129,14 +160,28 @@ class Graph:
         return torch.tensor(owners, device=self.exists.device)
 
 
-def checked_graph(model: Model, graph: Graph | None, length: int) -> Graph:
+def checked_graph(prompts: Prompts, graph: Graph | None) -> Graph:
+    model = prompts.model
+    length = prompts.width
+    roles = [role for role in prompts.layout.role_names if role != ANSWER] if prompts.layout else []
+    if graph is None and roles:
+        groups = dict(zip(roles, torch.eye(len(roles), dtype=torch.bool), strict=True))
+        return replace(Graph.of(model, len(roles), groups), by_role=True)
     if graph is None:
         return Graph.of(model, length)
     if not isinstance(graph, Graph):
         raise ProbeError(f"A {type(graph).__name__} is not a graph: make one with Graph.of(model, {length}).")
-    if len(graph.groups) == 1:
+    if graph.exists.device != (device := device_of(model)):
+        graph = replace(graph, groups=graph.groups.to(device), exists=graph.exists.to(device))
+    if graph.by_role:
+        if not roles or not set(roles) <= set(graph.axes["position"]):
+            raise ProbeError(f"This graph goes by the roles {graph.axes['position']}: give a task that has no others.")
+        length = len(graph.groups)
+    elif len(graph.groups) == 1:
         # Its edges hold at every position, however many there are.
         graph = replace(graph, groups=graph.groups.new_ones(1, length))
+    elif roles:
+        raise ProbeError("A task's prompts have no columns in common: leave graph out, or give Graph.whole(model).")
     graph.check(model, length)
     return graph
 

@@ -1,8 +1,9 @@
 """One search that orders all edges, so that a circuit of any size is a prefix of that order."""
 
+import os
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import final
 
 import numpy as np
@@ -24,6 +25,7 @@ from probes.core.metrics import QUANTITIES, Function
 from probes.core.modes import exact, probe
 from probes.core.prompts import Mask, Positions
 from probes.core.result import Result
+from probes.core.saving import Origin, save
 from probes.core.tokens import check_model
 
 _BYTES_KEPT = 1400 * 10**6
@@ -49,8 +51,9 @@ class EdgeRanking:
         held_out: The number of prompts that the search did not see.
         repeated: After ``stability=True``, the places that another seed gave, and each half of the prompts.
         examine: From a mask to its `CircuitTests`, on the curve's prompts. It refuses once the model's outputs there
-            have changed. It holds the model, so a ranking that is pickled or copied has none, and its circuits come
+            have changed. It holds the model, so a ranking that is loaded or copied has none, and its circuits come
             without tests.
+        origin: The model's name and the seeds, as in a `Result`.
 
     Examples:
         >>> ranking = probes.rank_edges(model, *pairs.arguments, updates=5)
@@ -64,6 +67,7 @@ class EdgeRanking:
     held_out: int
     repeated: list[Places]
     examine: Callable[[Edges], CircuitTests] | None
+    origin: Origin = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"examine": None}
@@ -79,11 +83,21 @@ class EdgeRanking:
         scores = Result.exact("1 / sqrt(place)", self.graph.axes, values)
         if tests := self.examine(mask) if self.examine else None:
             warn_if_misleading(tests)
-        circuit = Circuit(self.graph, mask, scores, tests)
+        circuit = Circuit(self.graph, mask, scores, tests, origin=self.origin)
         if not self.repeated:
             return circuit
         stable, overlap = agreement(mask, *(self._first(places, size) for places in self.repeated))
         return replace(circuit, stable=stable, overlap=overlap)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As JSON, which `load` reads."""
+        content = {
+            "graph": self.graph.to_dict(),
+            "places": [places[self.graph.exists].tolist() for places in (self.places, *self.repeated)],
+            "curve": self.curve.to_dict(),
+            "held_out": self.held_out,
+        }
+        save(path, "ranking", self.origin, content)
 
     def _first(self, places: Places, size: int) -> Edges:
         check_count("size", size, least=0)
@@ -139,7 +153,7 @@ def rank_edges(
     draws = checked_generator(generator)
     task = Contrast(model, clean_tokens, corrupt_tokens, attention_mask, metric, answers, smooth=True, at=at)
     check_differentiable(model)
-    edges = checked_graph(model, graph, task.prompts.width)
+    edges = checked_graph(task.prompts, graph)
     searched, tested = split(task, held_out, draws)
     tokens = min(_MOST_TOKENS, max(_FEWEST_TOKENS, _NUMBERS_PER_STEP // model.cfg.d_model))
 

@@ -143,7 +143,7 @@ def profile(patcher: EdgePatcher, circuits: Mapping[Any, Edges]) -> Float[Tensor
                 logits = runs.logits(end)
                 same = runs.metric.pooled((logits.argmax(dim=-1) == answer).to(logits))
                 rows.append(torch.stack([runs.measure(end), runs.against_source(logits), same]))
-            found.append(torch.stack(rows, dim=1))
+            found.append(patcher.batches[index].by_episode(torch.stack(rows, dim=1)))
             advance(1)
     return torch.cat(found, dim=2)
 

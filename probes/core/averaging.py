@@ -52,9 +52,9 @@ def average(
     for batch in each_batch(prompts, f"Measuring {quantity}", batch_size):
         found = measure(batch)
         values, beside = found if isinstance(found, tuple) else (found, {})
-        mean.add(_checked(values, [*map(len, axes.values()), len(batch.tokens)]))
+        mean.add(batch.by_episode(_checked(values, [*map(len, axes.values()), len(batch.tokens)])))
         for name, baseline in beside.items():
-            baselines[name].add(_checked(baseline, [len(batch.tokens)]))
+            baselines[name].add(batch.by_episode(_checked(baseline, [len(batch.tokens)])))
     return mean.result(quantity, axes, **{name: baseline.value for name, baseline in baselines.items()})
 
 
@@ -63,7 +63,7 @@ def each_batch(prompts: Prompts, description: str, batch_size: int | None) -> It
     with progress(description, len(prompts)) as advance:
         for batch in prompts.batches(batch_size):
             yield batch
-            advance(len(batch.tokens))
+            advance(len(batch.tokens) // (1 + batch.forked))
 
 
 def _checked(values: object, shape: list[int]) -> Tensor:

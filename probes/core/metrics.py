@@ -13,8 +13,9 @@ from torch import Tensor
 from probes.core.checks import Model, ProbeError, checked_answers, describe, device_of, holds, is_integer
 from probes.core.intervals import wilson_interval
 from probes.core.moments import at_least_float32
-from probes.core.prompts import Batch
+from probes.core.prompts import Batch, Prompts
 from probes.core.result import Result
+from probes.core.task_layout import moved
 
 QUANTITIES = {
     "logit_diff": "logit difference",
@@ -61,6 +62,25 @@ class Metric:
     answers: Int[Tensor, "episode ..."]
     clean_log_probs: Float[Tensor, "row output"] | None = None
     at: Bool[Tensor, "episode position"] | None = None
+
+    @classmethod
+    def over(cls, prompts: Prompts, kind: Any, answers: Any, at: Any, smooth: bool = False) -> "Metric":
+        """For a probe that can score a task's answers whole."""
+        model = prompts.model
+        if not (layout := prompts.layout):
+            return cls.checked(kind, model, answers, len(prompts), smooth, prompts.measured(at))
+        if kind == "accuracy_any":
+            raise ProbeError("A task has one right answer for each prompt: give metric='accuracy'.")
+        if callable(kind):
+            layout.require_one_token("A metric of your own")
+        single = cls.checked(kind, model, answers, len(prompts), smooth)
+        scored = (layout.targets >= 0).any(dim=2)
+        if layout.whole:
+            return WholeAnswers(kind, layout.targets, at=scored)
+        last = layout.real.sum(dim=1, keepdim=True) - 1
+        if holds(layout.partners[:, 0].gather(1, last) == last):
+            return single
+        return replace(single, answers=single.answers[:, None].expand(-1, prompts.width, -1), at=scored)
 
     @classmethod
     def checked(
@@ -111,10 +131,16 @@ class Metric:
         return 1 if self.at is None else self.at.shape[1] - int(self.at.any(dim=0).int().argmax())
 
     def __getitem__(self, rows: slice | Tensor) -> "Metric":
-        return Metric(self.kind, self.answers[rows], at=None if self.at is None else self.at[rows])
+        return type(self)(self.kind, self.answers[rows], at=None if self.at is None else self.at[rows])
 
     def of(self, batch: Batch) -> "Metric":
         return self[batch.rows] if self.at is None else Metric(self.kind, batch.of(self.answers), at=batch.of(self.at))
+
+    def moved(self, partners: Int[Tensor, "episode position"]) -> "Metric":
+        """For other prompts, whose positions have these ``partners`` among its own."""
+        if self.at is None:
+            return self
+        return replace(self, answers=moved(self.answers, partners, -1), at=moved(self.at, partners, False))
 
     def against(self, clean_logits: Float[Tensor, "row output"]) -> "Metric":
         if self.kind != "kl":
@@ -190,3 +216,52 @@ class Metric:
         if not holds(values.isfinite()):
             raise ProbeError(f"{name} gave NaN or infinity, which has no mean: make it finite for all logits.")
         return values.to(logits)
+
+
+@dataclass(frozen=True)
+class WholeAnswers(Metric):
+    """For answers of several tokens, which are fed to the model one by one. Where none is to follow, there is a -1.
+
+    Log-probabilities and KL divergences add up along an answer. The margin and the accuracy are its worst token's.
+    """
+
+    forked: bool = False
+
+    @property
+    def quantity(self) -> str:
+        return "log-probability difference" if self.kind == "logit_diff" else super().quantity
+
+    @property
+    def paired(self) -> bool:
+        return False
+
+    def of(self, batch: Batch) -> Metric:
+        answers = batch.of(self.answers).clone()
+        if batch.forked:
+            answers[0::2, :, 1] = -1
+            answers[1::2, :, 0] = -1
+        return WholeAnswers(self.kind, answers, at=(answers >= 0).any(dim=2), forked=batch.forked)
+
+    def __call__(self, logits: Float[Tensor, "row output"]) -> Float[Tensor, " episode"]:
+        logits = at_least_float32(logits)
+        scored = self.targets >= 0
+        if self.kind in ("margin", "accuracy"):
+            _require_finite(logits.detach().amax(dim=-1), "largest logit")
+            return self.pooled(self._of_rows(logits))
+        if self.kind == "kl":
+            rows = self._of_rows(logits).where(scored[:, 0], 0)
+        else:
+            log_probs = logits.log_softmax(dim=-1).gather(-1, self.targets.clamp(min=0)).where(scored, 0)
+            rows = log_probs[:, 0] if self.kind == "log_prob" else log_probs[:, 0] - log_probs[:, 1]
+        _require_finite(rows, self.quantity)
+        totals = self._by_episode(rows, 0).sum(dim=1)
+        return (totals > 0).to(totals) if self.kind == "two_choice" else totals
+
+    def pooled(self, values: Float[Tensor, "*cell row"]) -> Float[Tensor, "*cell episode"]:
+        return self._by_episode(values.where(self.targets[:, 0] >= 0, torch.inf), torch.inf).amin(dim=1)
+
+    def _by_episode(self, rows: Float[Tensor, " row"], elsewhere: float | int) -> Float[Tensor, "episode token"]:
+        """Each row of a forked episode gets the values of both."""
+        assert self.at is not None
+        grid = rows.new_full(self.at.shape, elsewhere).index_put((self.at,), rows)
+        return grid.view(len(grid) // 2, -1).repeat_interleave(2, dim=0) if self.forked else grid

@@ -1,16 +1,21 @@
-"""Giving the same values whatever modes PyTorch is in."""
+"""What every probe is wrapped in: the same values whatever modes PyTorch is in, and a task in place of tensors."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import is_dataclass, replace
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from probes.core.checks import ProbeError
+
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_FIXED_BY_A_TASK = ("attention_mask", "at", "corrupt_answers", "reference_tokens", "reference_mask", "baseline_tokens")
 
 
 def exact(function: Callable[P, R]) -> Callable[P, R]:
@@ -35,17 +40,26 @@ def exact(function: Callable[P, R]) -> Callable[P, R]:
             for device in ("cpu", "cuda", "mps"):
                 if torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, enabled=False))
-            return function(*map(_ordinary, args), **{name: _ordinary(value) for name, value in kwargs.items()})
+            found = function(*map(_ordinary, args), **{name: _ordinary(value) for name, value in kwargs.items()})
+        if name := getattr(getattr(args[0] if args else kwargs.get("model"), "cfg", None), "model_name", None):
+            found = _noting(found, model=str(name))
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            found = _noting(found, generator_seed=generator.initial_seed())
+        return found
 
     return wrapped
 
 
-def probe(function: Callable[P, R]) -> Callable[P, R]:
-    """As ``exact``, and one episode's tokens, mask and answers may come without a batch dimension."""
-    signature, function = inspect.signature(function), exact(function)
+def probe(function: Callable[..., R]) -> Callable[..., R]:
+    """As ``exact``. A task or pairs may stand for the tokens and answers, and one episode needs no batch dimension."""
+    signature = inspect.signature(function)
+    function = exact(function)
 
     @wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> R:
+        if len(args) > 1 and (hasattr(args[1], "laid_out") or hasattr(args[1], "arguments")):
+            tensors, options = _unpacked(signature.parameters, args[0], args[1], kwargs)
+            return _noting(function(args[0], *tensors, *args[2:], **options), seed=getattr(args[1], "seed", None))
         bound = signature.bind(*args, **kwargs)
         given = {name: value for name, value in bound.arguments.items() if isinstance(value, Tensor)}
         if single := [name for name, value in given.items() if name.endswith("tokens") and value.ndim == 1]:
@@ -58,6 +72,35 @@ def probe(function: Callable[P, R]) -> Callable[P, R]:
         return function(*bound.args, **bound.kwargs)
 
     return wrapped
+
+
+def _unpacked(
+    parameters: Mapping[str, inspect.Parameter], model: Any, task: Any, options: dict[str, Any]
+) -> tuple[list[Tensor], dict[str, Any]]:
+    """The tensors that a `Task`, or anything with the ``arguments`` of pairs, stands for, and the other arguments."""
+    if list(parameters)[1] not in ("tokens", "clean_tokens"):
+        raise ProbeError(f"This function takes {list(parameters)[1]}, and no prompts: a task cannot stand for those.")
+    paired = "corrupt_tokens" in parameters
+    ablates = "reference_tokens" in parameters
+    scored = "answers" in parameters
+    if hasattr(task, "laid_out"):
+        if fixed := [name for name in _FIXED_BY_A_TASK if options.get(name) is not None]:
+            raise ProbeError(f"A task has its own counterfactuals, padding and answers: leave {fixed[0]} out.")
+        metric = options.get("metric", "logit_diff" if "metric" in parameters or task.wrong else "log_prob")
+        clean, corrupt, answers, layout = task.laid_out(model, metric if scored else None, paired or ablates)
+        options = options | {"attention_mask": layout}
+    else:
+        clean, corrupt, answers = task.arguments
+        if ablates and options.get("reference_tokens") is None:
+            options = options | {"reference_tokens": corrupt}
+    return [clean, *[corrupt] * paired, *[answers] * scored], options
+
+
+def _noting(found: Any, **origin: Any) -> Any:
+    """What can be saved remembers where it came from."""
+    if is_dataclass(found) and not isinstance(found, type) and isinstance(known := getattr(found, "origin", 0), dict):
+        return replace(found, origin=known | origin)
+    return found
 
 
 def _ordinary(value: Any) -> Any:

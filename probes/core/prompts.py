@@ -5,7 +5,7 @@ episode gives what it would give alone. Positions in arguments and results are s
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -15,15 +15,16 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from probes.core.checks import Model, ProbeError, check_count, checked_indices, describe, holds
+from probes.core.task_layout import TaskLayout
 from probes.core.tokens import check_model, check_runnable, checked_mask, checked_tokens, outer_pads, within_limits
 
 TOKENS_PER_BATCH = 1200
 """As many stay in a CPU's cache. Other devices take 16 times that."""
 
-Mask = Tensor | None
-"""``[episode, position]``, with 1 or true for a real token and 0 for padding."""
-Positions = Iterable[int] | int | Tensor | None
-"""Columns, of which -1 is each episode's last real token; or a boolean mask, for each episode or for all."""
+Mask = Tensor | TaskLayout | None
+"""``[episode, position]``, with 1 or true for a real token and 0 for padding. A task brings its own."""
+Positions = Iterable[int | str] | int | str | Tensor | None
+"""Columns, of which -1 is each prompt's last token; a task's roles; or a boolean mask, for each episode or for all."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Batch:
         rows: Which episodes they are. ``answers[batch.rows]`` are their answers.
         columns: The columns of the user's tensor that hold those tokens.
         width: The number of columns in the user's tensor.
+        twins: Their counterfactuals' tokens, if they have any, and else their own.
+        forked: Whether each episode has two rows running, for a task's right answer and for its wrong one.
 
     Examples:
         >>> [batch.tokens.shape for batch in probes.Prompts(model, episodes.tokens).batches(10)]
@@ -45,6 +48,8 @@ class Batch:
     rows: slice | Int[Tensor, " n"]
     columns: list[int]
     width: int
+    twins: Int[Tensor, "n position"]
+    forked: bool = False
 
     @property
     def padded(self) -> bool:
@@ -53,6 +58,10 @@ class Batch:
     def of(self, x: Tensor) -> Tensor:
         """Its part of a tensor ``[episode, position, ...]``."""
         return x[self.rows][:, self.columns] if self.padded else x[self.rows]
+
+    def by_episode(self, values: Float[Tensor, "*cell n"]) -> Float[Tensor, "*cell episode"]:
+        """Both rows of a forked episode have its value, and a gradient is shared between them at twice its size."""
+        return values.unflatten(-1, (-1, 2)).mean(dim=-1) if self.forked else values
 
     def widen(self, x: Float[Tensor, "..."], dim: int, fill: Tensor | float = 0.0) -> Float[Tensor, "..."]:
         """From its own positions along ``dim`` to the user's columns, with ``fill`` at the padding."""
@@ -81,20 +90,25 @@ class Prompts:
         (check_runnable if hybrid else check_model)(model)
         tokens = checked_tokens(model, tokens)
         self.model = model
-        self.mask = checked_mask(model, tokens, mask, name)
+        self.layout = mask if isinstance(mask, TaskLayout) else None
+        self.mask = checked_mask(model, tokens, self.layout.real if self.layout else mask, name)
         self.tokens = self.twins = within_limits(model, tokens, self.mask)
+        if self.layout:
+            self.twins = within_limits(model, self.layout.tokens[:, 1, 0], self.mask)
         self.width = tokens.shape[1]
         self._groups: list[tuple[Tensor, list[int]]] = []
-        if self.mask is not None:
-            patterns, kinds = self.mask.cpu().unique(dim=0, return_inverse=True)
-            for kind, pattern in enumerate(patterns):
-                rows = (kinds == kind).nonzero()[:, 0].to(self.tokens.device)
-                self._groups.append((rows, pattern.nonzero()[:, 0].tolist()))
+        if (traits := self.layout.kinds if self.layout else self.mask) is not None:
+            kinds = traits.cpu().unique(dim=0, return_inverse=True)[1]
+            real = self.real.cpu()
+            for rows in kinds.argsort(stable=True).split(kinds.bincount().tolist()):
+                self._groups.append((rows.to(self.tokens.device), real[rows[0]].nonzero()[:, 0].tolist()))
 
     @classmethod
     def paired(cls, model: Model, clean: Any, corrupt: Any, mask: Any) -> "Prompts":
         """With counterfactuals as its ``twins``. They must be padded as the clean prompts are."""
         prompts = cls(model, clean, mask)
+        if prompts.layout:
+            return prompts
         prompts.twins = within_limits(model, checked_tokens(model, corrupt, like=prompts.tokens), prompts.mask)
         ours, theirs = (outer_pads(model, tokens) for tokens in (prompts.tokens, prompts.twins))
         if ours is not None and theirs is not None and not holds(alike := (ours == theirs).all(dim=1)):
@@ -107,19 +121,42 @@ class Prompts:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def part(self, rows: Int[Tensor, " n"]) -> "Prompts":
+        mask = self.layout[rows] if self.layout else self.real[rows]
+        return Prompts.paired(self.model, self.tokens[rows], self.twins[rows], mask)
+
+    def by_role(self) -> "Prompts":
+        """The same task, in batches whose episodes have their roles at the same positions."""
+        assert self.layout is not None
+        return Prompts(self.model, self.tokens, replace(self.layout, by_role=True))
+
+    @property
+    def position_labels(self) -> list[Any]:
+        """The labels of a result's axis of positions: a task's roles, or the columns."""
+        return self.layout.role_names if self.layout else list(range(self.width))
+
+    def along_positions(self, batch: Batch, parts: Float[Tensor, "*cell position n"]) -> Tensor:
+        """From parts of a sum at a batch's own positions to those along `position_labels`."""
+        if not self.layout:
+            return batch.widen(parts, parts.ndim - 2)
+        roles = torch.stack([batch.of(self.layout.mask(name)) for name in self.layout.role_names])
+        return torch.einsum("...pn,rnp->...rn", parts, roles.to(parts))
+
     @property
     def real(self) -> Bool[Tensor, "episode position"]:
         return torch.ones_like(self.tokens, dtype=torch.bool) if self.mask is None else self.mask
 
     @property
     def to_end(self) -> Int[Tensor, "episode position"]:
-        """How many real tokens follow each one, and 0 at the padding."""
+        """How many real tokens follow each one, and 0 at the padding. A task's answers count down from -1."""
+        if self.layout:
+            return self.layout.ends[:, None] - torch.arange(self.width, device=self.tokens.device)
         return (self.real.sum(dim=1, keepdim=True) - self.real.cumsum(dim=1)) * self.real
 
     @property
     def order(self) -> Int[Tensor, " episode"]:
         """The episodes, as the batches bring them."""
-        if self.mask is None:
+        if not self._groups:
             return torch.arange(len(self), device=self.tokens.device)
         return torch.cat([rows for rows, _ in self._groups])
 
@@ -128,24 +165,33 @@ class Prompts:
         if batch_size is not None:
             check_count("batch_size", batch_size)
         budget = tokens * (1 if self.tokens.is_cpu else 16)
-        if self.mask is None:
+        if not self._groups:
             size = batch_size or max(1, budget // self.width)
             parts = [slice(start, start + size) for start in range(0, len(self), size)]
-            return [Batch(self.tokens[part], part, list(range(self.width)), self.width) for part in parts]
+            columns = list(range(self.width))
+            return [Batch(self.tokens[part], part, columns, self.width, self.twins[part]) for part in parts]
         return [
-            Batch(self.tokens[part][:, columns], part, columns, self.width)
+            self._batch(part, columns)
             for rows, columns in self._groups
             for part in rows.split(batch_size or max(1, budget // len(columns)))
         ]
 
+    def _batch(self, rows: Int[Tensor, " n"], columns: list[int]) -> Batch:
+        if not (self.layout and self.layout.forked[rows[0]]):
+            return Batch(self.tokens[rows][:, columns], rows, columns, self.width, self.twins[rows][:, columns])
+        tokens, twins = self.layout.tokens[rows][..., columns].transpose(0, 1).flatten(1, 2)
+        return Batch(tokens, rows.repeat_interleave(2), columns, self.width, twins, forked=True)
+
     def specimen(self) -> Int[Tensor, "2 position"]:
         """One of the longest episodes and its twin, which differ if any such pair does. Models are checked on them."""
         batch = max(self.batches(len(self)), key=lambda batch: len(batch.columns))
-        pairs = torch.stack([batch.of(self.tokens), batch.of(self.twins)], dim=1)
+        pairs = torch.stack([batch.tokens, batch.twins], dim=1)
         return pairs.index_select(0, (pairs[:, 0] != pairs[:, 1]).sum(dim=1).argmax()[None])[0]
 
     def measured(self, at: Any) -> Bool[Tensor, "episode position"] | None:
         """Where a metric is taken, or ``None`` for the last real token."""
+        if self.layout:
+            self.layout.require_one_token("This probe")
         if at is None:
             return None
         if not holds(filled := (at := self.positions(at, "at")).any(dim=1)):
@@ -158,9 +204,11 @@ class Prompts:
     def positions(self, chosen: Any, name: str = "positions") -> Bool[Tensor, "episode position"]:
         """A mask from any form of `Positions`."""
         if chosen is None:
-            return self.real
-        if isinstance(chosen, Iterable) and not isinstance(chosen, Tensor | np.ndarray | str):
-            chosen = list(chosen)
+            return self.layout.roles >= 0 if self.layout else self.real
+        if isinstance(chosen, Iterable) and not isinstance(chosen, Tensor | np.ndarray):
+            chosen = [chosen] if isinstance(chosen, str) else list(chosen)
+            if self.layout and any(isinstance(each, str) for each in chosen):
+                return torch.stack([self.layout.mask(role) for role in chosen]).any(dim=0)
         mask = as_mask(chosen, self.width)
         if mask is not None and mask.shape in (self.tokens.shape, self.tokens.shape[1:]):
             return mask.to(self.tokens.device) & self.real

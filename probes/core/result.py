@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from probes.core.checks import ProbeError, check_choice
+from probes.core.saving import FORMAT, Origin, save
 
 if TYPE_CHECKING:
     import pandas
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 Axes = dict[str, list[Any]]
 """Each dimension's name, in order, and the labels along it."""
 
-FORMAT = 1
 _SUFFIXES = (".png", ".svg", ".pdf")
 _METADATA = {"svg": {"Date": None}}
 
@@ -42,6 +42,7 @@ class Result:
         episodes: The number of episodes.
         baselines: The numbers to read the values against.
         per_episode: After ``keep_episodes=True``, each episode's values, in the order given.
+        origin: The ``model``'s name, a task's ``seed``, and the ``generator_seed`` of a generator that was given.
 
     Examples:
         >>> result = probes.patch_activations(model, *pairs.arguments, "z")
@@ -57,6 +58,7 @@ class Result:
     episodes: int
     baselines: dict[str, Float[Tensor, ""]] = field(default_factory=dict)
     per_episode: Float[Tensor, "episode *cell"] | None = None
+    origin: Origin = field(default_factory=dict)
 
     @classmethod
     def exact(cls, quantity: str, axes: Axes, values: Tensor, episodes: int = 0, **baselines: Tensor) -> "Result":
@@ -98,6 +100,10 @@ class Result:
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As JSON, which `load` reads."""
+        save(path, "result", self.origin, self.to_dict() | {"float64": self.values.dtype == torch.float64})
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """A seaborn figure, saved to ``path`` if given, which may end in .png, .svg or .pdf."""

@@ -51,11 +51,12 @@ def site_of(hook: str) -> tuple[str, int] | None:
 
 
 class Cell(NamedTuple):
-    """One patch. ``None`` stands for all positions, or for a site without units."""
+    """One patch. ``None`` stands for all positions, or for a site without units. ``mask`` counts the patches' masks."""
 
     layer: int
     position: int | None
     unit: int | None
+    mask: int = 0
 
     @property
     def where(self) -> tuple[slice, slice]:

@@ -6,26 +6,38 @@ import torch
 from torch import Tensor
 
 from probes.core.checks import Model, ProbeError, agree, holds, require_finite
-from probes.core.contrast import Sides, Sweep
+from probes.core.contrast import Patches, Sides, Sweep
 from probes.core.model_facts import refusal
 from probes.core.progress import counted
 from probes.core.running import run, watch
 from probes.core.sites import SITES, Cell
+from probes.core.task_layout import moved
 
 
-def patch_cells(model: Model, sides: Sides, site: str, cells: list[Cell]) -> Sweep:
-    base, place = sides.base, SITES[site]
-    source_logits, cache = watch(model, sides.source, {place.hook_name(cell.layer) for cell in cells}, at=sides.at)
+def patch_cells(model: Model, sides: Sides, patches: Patches) -> Sweep:
+    site, cells, masks, means = patches
+    base = sides.base
+    place = SITES[site]
+    names = {place.hook_name(cell.layer) for cell in cells}
+    source_logits, cache = watch(model, sides.source, names, at=sides.source_at)
     base_logits = run(model, base, at=sides.at)
     metric, other = sides.metrics(lambda: base_logits, lambda: source_logits)
     units = len({cell.unit for cell in cells})
     if place.unit and any(place.by_position(activation).shape[2:3] != (units,) for activation in cache.values()):
         raise refusal(model, f"Patching {site} needs one activation for each {place.unit}")
-    require_patchable(model, site, cells[0].layer, base, source_logits, cache, sides.at)
+    require_patchable(model, site, cells[0].layer, base, source_logits, cache, sides.source_at)
 
     def patch(cell: Cell, activation: Tensor) -> Tensor:
-        patched, where = activation.clone(), (slice(None), *cell.where)
-        place.by_position(patched)[where] = place.by_position(cache[place.hook_name(cell.layer)])[where]
+        patched = activation.clone()
+        old = place.by_position(patched)
+        new = (
+            place.by_position(cache[place.hook_name(cell.layer)]) if means is None else means[cell.layer].expand_as(old)
+        )
+        if sides.partners is not None:
+            new = moved(new, sides.partners, old)
+        if masks is not None:
+            new = new.where(masks[cell.mask].view(*base.shape, *[1] * (old.ndim - 2)), old)
+        old[:, *cell.where] = new[:, *cell.where]
         return patched
 
     values = []

@@ -46,8 +46,11 @@ class RunsThroughHooks(PairedRuns):
         self.at = sides.at
         self.readers = readers(model)
         self.W_O = [weight_and_bias(block.attn, "O")[0] for block in model.blocks]
-        self.base_end, self.base = trace_run(model, sides.base, sides.at)
-        self.source_end, self.source = trace_run(model, sides.source, sides.at)
+        self.base_end, self.base = trace_run(model, sides.base, sides.base_at)
+        self.source_end, self.source = trace_run(model, sides.source, sides.source_at)
+        for layer, (old, new) in enumerate(zip(self.base, self.source, strict=True)):
+            self.base[layer], self.source[layer] = sides.lined_up(old, new)
+        self.base_moved = sides.base_moves and sides.partners is not None
         if any(sites["z"].shape[2:] != W_O.shape[:2] for sites, W_O in zip(self.base, self.W_O, strict=True)):
             raise refusal(model, _NEED)
         if any(sites.get("mlp_out", sites["resid_pre"]).shape != sites["resid_pre"].shape for sites in self.base):
@@ -73,7 +76,8 @@ class RunsThroughHooks(PairedRuns):
                 sums.write([reader.outputs[head] for head in heads], changes)
             return self.base[reader.layer]["z"]
 
-        return _Rerun(self, lambda reader, _: sums.read(reader, self.stream_at(reader)), wrote)()
+        start = self.base[0]["resid_pre"] if self.base_moved else None
+        return _Rerun(self, lambda reader, _: sums.read(reader, self.stream_at(reader)), wrote)(start)
 
     def patch_path(self, change: Stream, receivers: Receivers, answering: Bool[Tensor, "whole episode"] | None) -> End:
         def read(reader: Reader, stream: Stream) -> tuple[list[int], Tensor]:
@@ -113,7 +117,7 @@ def require_additive_stream(model: Model, prompts: Prompts) -> None:
 def checked_runs(model: Model, sides: Sides) -> RunsThroughHooks:
     """A hook or an adapter may act on some prompts alone, so a model that has one is checked on every batch."""
     runs = RunsThroughHooks(model, sides)
-    if is_altered(model):
+    if is_altered(model) and (sides.partners is None or sides.base_moves):
         with torch.no_grad(), full_precision():
             _require_twins_meet(runs)
     return runs

@@ -15,13 +15,16 @@ from probes.core.progress import counted
 from probes.core.running import run, watch
 from probes.core.sites import site_of
 from probes.core.structure import is_bridge, without_hooks
+from probes.core.task_layout import moved
 
 
 def shift(model: Model, sides: Sides, hook: str, shifts: Shifts) -> Sweep:
     require_writable(model, [hook], sides.base)
     base_logits, old = source_logits, new = watch(model, sides.base, [hook], at=sides.at)
     if sides.source is not sides.base:
-        source_logits, new = watch(model, sides.source, [hook], at=sides.at)
+        source_logits, new = watch(model, sides.source, [hook], at=sides.source_at)
+    if sides.partners is not None:
+        new = {hook: moved(new[hook], sides.partners, old[hook])}
     metric, other = sides.metrics(lambda: base_logits, lambda: source_logits)
     values = []
     for change in counted(shifts.make((new[hook] - old[hook]).flatten(2)), "This batch", shifts.size, nested=True):

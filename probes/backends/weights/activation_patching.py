@@ -11,15 +11,15 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from probes.backends.weights.attention import Attention, Stream
 from probes.backends.weights.block import Block, Sites, after
 from probes.backends.weights.forward import Trace, WeightsModel, end_of
-from probes.core.contrast import Sides, Sweep
+from probes.core.contrast import Patches, Sides, Sweep
 from probes.core.progress import counted
-from probes.core.sites import SITES, Cell
+from probes.core.sites import SITES
 
 _ROWS_PER_PACK, _WIDTH_OF_PACK = 12_000, 64
 """A wider model's packs have fewer rows, down to an eighth as many."""
@@ -37,11 +37,19 @@ class _Job(NamedTuple):
     """From the first position that the patch changes."""
 
 
-def patch_cells(engine: WeightsModel, sides: Sides, site: str, cells: list[Cell]) -> Sweep:
-    keep = ("q", "pattern", "z") if site in ("q", "k", "v", "pattern") else (site,)
+def patch_cells(engine: WeightsModel, sides: Sides, patches: Patches) -> Sweep:
+    keep = ("q", "pattern", "z") if patches.site in ("q", "k", "v", "pattern") else (patches.site,)
+    base, source = traces(engine, sides, keep)
+    if patches.means is not None:
+        source = [sites | {"z": mean.expand_as(sites["z"])} for sites, mean in zip(source, patches.means, strict=True)]
+    return sweep(engine, sides, base, source, _changes(engine, base, source, patches), len(patches.cells))
+
+
+def traces(engine: WeightsModel, sides: Sides, keep: tuple[str, ...]) -> tuple[Trace, Trace]:
+    """The base's, and the source's at the same positions."""
     base = engine.trace(sides.base, keep)
-    source = engine.trace(sides.source, keep)
-    return sweep(engine, sides, base, source, _changes(engine, base, source, site, cells), len(cells))
+    source = base if sides.source is sides.base else engine.trace(sides.source, keep)
+    return base, [sides.lined_up(old, new)[1] for old, new in zip(base, source, strict=True)]
 
 
 def sweep(
@@ -131,12 +139,18 @@ def read(trace: Trace, site: str, layer: int, at: slice = slice(None)) -> Tensor
     return trace[layer][site][at]
 
 
-def _changes(engine: WeightsModel, base: Trace, source: Trace, site: str, cells: list[Cell]) -> Iterator[Change]:
-    for (layer, position), group in groupby(cells, key=lambda cell: cell[:2]):
+def _changes(engine: WeightsModel, base: Trace, source: Trace, patches: Patches) -> Iterator[Change]:
+    site = patches.site
+    for first, group in groupby(patches.cells, key=lambda cell: cell._replace(unit=None)):
+        layer = first.layer
         block = engine.blocks[layer]
-        old, new = base[layer], source[layer]
-        at = Cell(layer, position, None).where[0]
-        offset = position or 0
+        old = base[layer]
+        new = source[layer]
+        if patches.masks is not None:
+            masked = _OUTPUTS.get(site, (site,))
+            new = new | {name: _within(patches.masks[first.mask], name, new[name], old[name]) for name in masked}
+        at = first.where[0]
+        offset = first.position or 0
         point, stage = landing(engine, site, layer)
         if SITES[site].unit == "head":
             z = new["z"][at] if site == "z" else _redo(block.attention, old, new, site, at)[offset:]
@@ -150,7 +164,13 @@ def _changes(engine: WeightsModel, base: Trace, source: Trace, site: str, cells:
             for cell in group:
                 yield stage, old[point], offset, neurons[:, :, cell.unit, None] * block.W_out[cell.unit]
         else:
-            yield stage, old[point], offset, read(source, site, layer, at) - read(base, site, layer, at)
+            yield stage, old[point], offset, read([new], site, 0, at) - read([old], site, 0, at)
+
+
+def _within(mask: Bool[Tensor, "episode position"], site: str, new: Tensor, old: Tensor) -> Tensor:
+    if site == "pattern":
+        return new.where(mask.repeat_interleave(len(new) // len(mask), dim=0)[:, None], old)
+    return new.where(mask.T.reshape(*new.shape[:2], *[1] * (new.ndim - 2)), old)
 
 
 def _redo(attention: Attention, old: Sites, new: Sites, site: str, at: slice) -> Tensor:

@@ -30,16 +30,21 @@ class RunsFromWeights(PairedRuns):
         self.source = []
         first = min(_first_difference(sides), sides.base.shape[1] - sides.base_metric.reach)
         base = engine.embed(sides.base)
-        source = embedded = engine.embed(sides.source)[first:]
+        source = engine.embed(sides.source)[first:]
         for block in engine.blocks:
             old = block.run(base)
             new = block.run(source, old)
-            late = {site: old[site][first:].clone() if first else old[site] for site in _LATE}
             base = old["resid_post"]
             source = new["resid_post"]
-            self.base.append(late | {"k": old["k"], "v": old["v"], "mlp_out": base[first:] - late["resid_mid"]})
-            self.source.append({"z": new["z"], "mlp_out": source - new["resid_mid"]})
-        self.source[0]["resid_pre"] = embedded
+            old, new = sides.lined_up(old, new)
+            late = {site: old[site][first:].clone() if first else old[site] for site in _LATE}
+            mlp_out = old["resid_post"][first:] - late["resid_mid"]
+            self.base.append(late | {"k": old["k"], "v": old["v"], "mlp_out": mlp_out})
+            self.source.append({"z": new["z"], "mlp_out": new["resid_post"] - new["resid_mid"]})
+            if block is engine.blocks[0]:
+                self.source[0]["resid_pre"] = new["resid_pre"]
+        base = old["resid_post"]
+        source = new["resid_post"]
         self.base[-1]["resid_post"] = base[first:]
         self.metric, other = sides.metrics(
             partial(engine.logits_at, sides.base_metric, base), partial(engine.logits_at, sides.base_metric, source)
@@ -138,6 +143,6 @@ class RunsFromWeights(PairedRuns):
 
 def _first_difference(sides: Sides) -> int:
     """Looking would make an accelerator wait, and costs it more than the arithmetic saved."""
-    if not sides.base.is_cpu:
+    if not sides.base.is_cpu or sides.partners is not None:
         return 0
     return int((sides.base == sides.source).all(dim=0)[:-1].cumprod(dim=0).sum())

@@ -6,7 +6,7 @@ As in activation patching, each run resumes at the hook's layer and at the first
 from jaxtyping import Float
 from torch import Tensor
 
-from probes.backends.weights.activation_patching import landing, read, sweep
+from probes.backends.weights.activation_patching import landing, read, sweep, traces
 from probes.backends.weights.forward import WeightsModel
 from probes.core.contrast import Shifts, Sides, Sweep
 from probes.core.sites import site_of
@@ -24,8 +24,7 @@ def shift(engine: WeightsModel, sides: Sides, hook: str, shifts: Shifts) -> Swee
     place = site_of(hook)
     assert place is not None
     site, layer = place
-    base = engine.trace(sides.base, (site,))
-    source = base if sides.source is sides.base else engine.trace(sides.source, (site,))
+    base, source = traces(engine, sides, (site,))
     point, stage = landing(engine, site, layer)
     difference = (read(source, site, layer) - read(base, site, layer)).flatten(2)
 

@@ -1,0 +1,1 @@
+"""Tasks of text: their prompts and files, function vectors, and generation."""
