@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 import probes
-from probes.tasks.files import read_columns
 
 MODELS = ("distilbert/distilgpt2", "EleutherAI/pythia-70m")
 TASKS = ("country-capital", "present-past", "singular-plural")
@@ -40,7 +39,7 @@ def main() -> None:
         induction = induction_heads(model)
         print(f"{name}: induction heads {sorted(induction)} of {model.cfg.n_layers * model.cfg.n_heads}")
         for title in TASKS:
-            columns = read_columns(args.folder / f"{title}.json")
+            columns = probes.read_task_file(args.folder / f"{title}.json")
             pairs = random.Random(0).sample(list(zip(columns["input"], columns["output"], strict=True)), PAIRS)
             vector = probes.function_vector(model, probes.Task.few_shot(model, pairs, n=PROMPTS))
             print(f"{title}: {vector.method} at {vector.hook}, times {vector.strength}")

@@ -66,6 +66,7 @@ from probes.ov_copying import copying_scores
 from probes.path_patching import patch_paths
 from probes.shapley import shapley_values
 from probes.storage import load
+from probes.tasks.files import read_task_file
 from probes.tasks.function_vectors import FunctionVector, function_vector
 from probes.tasks.generation import generate
 from probes.tasks.task import Task
@@ -115,6 +116,7 @@ __all__ = [
     "patch_paths",
     "patch_subspace",
     "rank_edges",
+    "read_task_file",
     "record",
     "repair_copying",
     "save_figure",

@@ -66,7 +66,7 @@ def patch_activations(
         raise ProbeError(f"This model is attention only, so it has no site {site!r}: use z or attn_out.")
     layout = task.prompts.layout
     if SITES[site].is_final and positions is not None:
-        raise ProbeError(f"{site} acts once, after the last layer at the last token: give no layer or position.")
+        raise ProbeError(f"{site} acts once, at the positions that are measured: leave positions out.")
     if site == "pattern" and layout and layout.realigned:
         raise ProbeError("A pattern cannot move between prompts whose spans differ in length: patch q, k or z.")
     where = task.positions(positions)

@@ -31,7 +31,8 @@ TOPICS = {
     "EdgeRanking check_circuit CircuitTests",
     "Language models": "probes load_model measure_copying copying_prompts forecast_copying explain_copying "
     "CopyingExplanation repair_copying",
-    "Results and errors": "probes Result save_figure ProbeError NoGap",
+    "Tasks of text": "probes Task read_task_file function_vector FunctionVector generate",
+    "Results and errors": "probes Result load save_figure ProbeError NoGap",
     "Building blocks": "probes Prompts Batch average last_logits record logit_parts student_interval wilson_interval "
     "shapley_values exact",
 }
@@ -43,6 +44,13 @@ _INTERNAL = {
     "check",
     "owners",
     "specimen",
+    "laid_out",
+    "from_dict",
+    "by_episode",
+    "part",
+    "by_role",
+    "position_labels",
+    "along_positions",
     "exact",
     "train",
     "hooks",

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import unicodedata
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -23,8 +24,23 @@ Rows = Iterator[tuple[str, Any]]
 """Where each row is in the file, and its cells by the columns' names."""
 
 
-def read_columns(path: str | os.PathLike[str], columns: Mapping[str, str] | None = None) -> dict[str, list[str]]:
-    """The columns of `PAIRS` or of `TEXTS`, of which ``wrong`` may be missing. ``columns`` gives the file's names."""
+def read_task_file(path: str | os.PathLike[str], columns: Mapping[str, str] | None = None) -> dict[str, list[str]]:
+    """Reads a task's file, without a model. `Task.from_file` makes a task of it.
+
+    Args:
+        path: JSON, JSON Lines, CSV or TSV, in UTF-8, of up to 100,000 rows and 20 million characters.
+        columns: The file's own names for the columns, as in ``{"input": "country"}``.
+
+    Returns:
+        Lists of strings under ``input`` and ``output``; or under ``clean``, ``corrupt``, ``right`` and perhaps
+        ``wrong``.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("pairs.csv").write_text("word;output\\nnull;NA")
+        >>> probes.read_task_file("pairs.csv", {"input": "word"})
+        {'input': ['null'], 'output': ['NA']}
+    """
     path = Path(path).expanduser()
     if unknown := set(columns or {}) - {*PAIRS, *TEXTS}:
         raise ProbeError(f"A task has no column {min(unknown)!r}: map one of {', '.join(PAIRS + TEXTS)}.")
@@ -89,7 +105,8 @@ def _checked_cell(cell: Any, place: str, column: str) -> str:
         raise ProbeError(f"{place} has no {column}: fill it in, or delete that row.")
     if not isinstance(cell, str):
         raise ProbeError(f"{place} has {json.dumps(cell):.40} as its {column}: write that as text, in quotes.")
-    return cell
+    # Some systems store an accent apart from its letter, which gives other tokens.
+    return unicodedata.normalize("NFC", cell)
 
 
 def _json_rows(path: Path, text: str) -> Rows:
@@ -120,8 +137,9 @@ def _table_rows(path: Path, text: str, layouts: list[dict[str, str]]) -> Rows:
                 if layout := _layout_of(header, layouts):
                     if twice := [name for name in layout.values() if header.count(name) > 1]:
                         raise ProbeError(f"{path} has two columns named {twice[0]}: rename one.")
-                    # A space may open an answer, and never opens a pair's word.
-                    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace="input" in layout, strict=True)
+                    # A space may open an answer, unless the header too has one after each delimiter.
+                    spaced = "input" in layout or f"{delimiter} " in line
+                    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
                     before = start
                     for cells in reader:
                         if any(map(str.strip, cells)) and list(map(_plain, cells)) != header:

@@ -15,7 +15,7 @@ from probes.core.checks import Model, ProbeError, check_count, describe, device_
 from probes.core.task_layout import ANSWER, LAST, TaskLayout
 from probes.tasks.episodes import Episode, lay_out, role_names
 from probes.tasks.few_shot import TEMPLATE, Recipe, checked_pairs
-from probes.tasks.files import MOST_ROWS, read_columns
+from probes.tasks.files import MOST_ROWS, read_task_file
 from probes.tasks.spans import (
     Pieces,
     by_difference,
@@ -48,6 +48,8 @@ class Task:
         right: The right answers.
         wrong: The wrong ones, if it has any.
         seed: What its prompts were drawn with, if they were.
+        episodes: Each prompt's tokens, with its counterfactual's and its answers'.
+        tokenizer: What made those. The task fits any model that has the same.
         recipe: A few-shot task's ``pairs``, ``shots``, ``counterfactual`` and ``template``.
 
     Examples:
@@ -60,8 +62,8 @@ class Task:
     right: list[str] = field(repr=False)
     wrong: list[str] = field(repr=False)
     seed: int | None
-    _episodes: list[Episode] = field(repr=False)
-    _tokenizer: Any = field(repr=False)
+    episodes: list[Episode] = field(repr=False)
+    tokenizer: Any = field(repr=False)
     recipe: Recipe | None = field(default=None, repr=False)
 
     @classmethod
@@ -125,7 +127,7 @@ class Task:
                 f"This task would have over {_MOST_TOKENS:,} tokens, which is the limit: lower n or shots."
             )
         if isinstance(pairs, str | os.PathLike):
-            if "input" not in (columns := read_columns(pairs)):
+            if "input" not in (columns := read_task_file(pairs)):
                 raise ProbeError(f"{pairs} holds whole prompts, and no pairs: open it with Task.from_file.")
             pairs = zip(columns["input"], columns["output"], strict=True)
         if not isinstance(pairs, Iterable):
@@ -157,7 +159,7 @@ class Task:
         """
         check_count("n", n, most=MOST_ROWS)
         check_count("seed", seed, least=0)
-        found = read_columns(path, columns)
+        found = read_task_file(path, columns)
         if "input" in found:
             pairs = zip(found["input"], found["output"], strict=True)
             return cls.few_shot(model, pairs, shots, n, seed, counterfactual=counterfactual, template=template)
@@ -168,14 +170,14 @@ class Task:
         return replace(task, seed=int(seed))
 
     def __len__(self) -> int:
-        return len(self._episodes)
+        return len(self.episodes)
 
     def __getitem__(self, rows: Any) -> "Task":
         """Some of its prompts, by a slice, their numbers or a mask."""
         chosen = torch.arange(len(self))[rows].reshape(-1).tolist()
         if not chosen:
             raise ProbeError(f"That picks none of the task's {len(self)} prompts: pick at least one.")
-        names = ("clean", "corrupt", "right", "wrong", "_episodes")
+        names = ("clean", "corrupt", "right", "wrong", "episodes")
         parts: dict[str, Any] = {
             name: [every[row] for row in chosen] for name in names if (every := getattr(self, name))
         }
@@ -184,7 +186,7 @@ class Task:
     @property
     def roles(self) -> list[str]:
         """Its prompts' roles. Where an answer's first tokens are fed to the model, those have the role ``answer``."""
-        return role_names(self._episodes)
+        return role_names(self.episodes)
 
     @property
     def tokens(self) -> Int[Tensor, "episode position"]:
@@ -193,6 +195,7 @@ class Task:
 
     @property
     def attention_mask(self) -> Bool[Tensor, "episode position"]:
+        """Which of its ``tokens`` are real."""
         return self._prompts.real
 
     def mask(self, role: str) -> Bool[Tensor, "episode position"]:
@@ -202,7 +205,7 @@ class Task:
     def first_tokens(self) -> "Task":
         """The same, scored only on the first token at which the right answer and the wrong one differ."""
         episodes = []
-        for index, episode in enumerate(self._episodes):
+        for index, episode in enumerate(self.episodes):
             shared = shared_start(episode.right, episode.wrong)
             if episode.wrong and shared == min(len(episode.right), len(episode.wrong)):
                 raise ProbeError(
@@ -211,22 +214,22 @@ class Task:
                 )
             cut = slice(shared + 1)
             episodes.append(episode._replace(right=episode.right[cut], wrong=episode.wrong[cut], given=shared))
-        return replace(self, _episodes=episodes)
+        return replace(self, episodes=episodes)
 
     def reversed(self) -> "Task":
         """With the counterfactuals as its prompts and the prompts as their counterfactuals, and the same answers."""
-        episodes = [each._replace(clean=each.corrupt, corrupt=each.clean) for each in self._episodes]
-        return replace(self, clean=self.corrupt, corrupt=self.clean, _episodes=episodes, recipe=None)
+        episodes = [each._replace(clean=each.corrupt, corrupt=each.clean) for each in self.episodes]
+        return replace(self, clean=self.corrupt, corrupt=self.clean, episodes=episodes, recipe=None)
 
     def laid_out(self, model: Model, metric: Any, paired: bool) -> tuple[Tensor, Tensor, Tensor, TaskLayout]:
         """What a probe runs in its place. It holds only what the ``metric`` reads, and no answers without one."""
         tokenizer = tokenizer_of(model)
-        if tokenizer is not self._tokenizer and tokenizer.get_vocab() != self._tokenizer.get_vocab():
+        if tokenizer is not self.tokenizer and tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise ProbeError("This task was made for a model with another tokenizer: make it again, with this model.")
         compares = metric in ("logit_diff", "two_choice")
         if compares and not self.wrong:
             raise ProbeError(f"{metric} needs wrong answers, and this task has none: give some, or metric='log_prob'.")
-        episodes = self._episodes if paired else [each._replace(corrupt=each.clean) for each in self._episodes]
+        episodes = self.episodes if paired else [each._replace(corrupt=each.clean) for each in self.episodes]
         if compares:
             # What the two answers start with alike cancels.
             episodes = [each._replace(given=each.shared) for each in episodes]
@@ -238,7 +241,7 @@ class Task:
 
     @cached_property
     def _prompts(self) -> TaskLayout:
-        return lay_out([Episode(each.clean, each.clean, [], []) for each in self._episodes], torch.device("cpu"))
+        return lay_out([Episode(each.clean, each.clean, [], []) for each in self.episodes], torch.device("cpu"))
 
 
 def _listed(name: str, given: Any) -> list[Any]:

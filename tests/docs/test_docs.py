@@ -144,8 +144,16 @@ def brief_training(monkeypatch):
 @pytest.mark.parametrize("path", [path for path in MANUAL if blocks(path, "python") and path != CODE_MAP], ids=name_of)
 def test_the_examples_run(path, readers_folder, brief_training, unchecked, call, fetch, monkeypatch):
     examples = blocks(path, "python")
-    for model in re.findall(r'load_model\("(.*?)"', "".join(examples)):
-        fetch(model)
+    if path.name == "text.md":
+        from text_models import PAIRS, language_model
+
+        lm = language_model()
+        monkeypatch.setattr(probes, "load_model", lambda name: lm)
+        (readers_folder / "capitals.csv").write_text("\n".join(map(",".join, [("input", "output"), *PAIRS])))
+        examples = [each.replace("n=64", "n=4").replace("updates=600", "updates=2") for each in examples]
+    else:
+        for model in re.findall(r'load_model\("(.*?)"', "".join(examples)):
+            fetch(model)
     if path.name == "export.md":
         assert call("export", "--checkpoint", "omniglot-zipf-2l", "--out", "plain", "--episodes", 8)[0] == 0
         monkeypatch.syspath_prepend(readers_folder)

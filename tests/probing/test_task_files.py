@@ -1,7 +1,7 @@
 import pytest
 
 from probes import ProbeError
-from probes.tasks.files import read_columns
+from probes.tasks.files import read_task_file
 
 WORDS = {"input": ["null", "true", "007"], "output": ["NA", "a, b", "é"]}
 CSV = 'input,output\nnull,NA\ntrue,"a, b"\n007,é\n'
@@ -10,7 +10,7 @@ LINES = ['{"input": "null", "output": "NA"}', '{"output": "a, b", "input": "true
 
 def read(tmp_path, name, text, columns=None):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_columns(tmp_path / name, columns)
+    return read_task_file(tmp_path / name, columns)
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,7 @@ def read(tmp_path, name, text, columns=None):
         ("a.csv", "My words;;\n\n Input ;OUTPUT;\nnull;NA;\n;;\ntrue;a, b;\n007;é;"),
         ("a.csv", 'sep=,\n,input,output\n0, null, NA\n1, true, "a, b"\n2, 007, é\n'),
         ("a.tsv", "output\tinput\nNA\tnull\na, b\ttrue\né\t007\n"),
+        ("a.csv", CSV.replace("é", "e\u0301")),
         ("a.json", f"[{', '.join(LINES)}]"),
         ("a.jsonl", "\n\n".join(LINES)),
     ],
@@ -32,6 +33,7 @@ def test_a_file_as_it_is_really_saved_gives_its_words(tmp_path, name, text):
 def test_other_names_are_mapped_and_answers_keep_their_spaces(tmp_path):
     found = read(tmp_path, "a.csv", "clean,corrupted,Label\na,b, c\n", {"corrupt": "corrupted", "right": "label"})
     assert found == {"clean": ["a"], "corrupt": ["b"], "right": [" c"]}
+    assert read(tmp_path, "a.csv", "clean, corrupt, right\na, b, c\n")["corrupt"] == ["b"]
     assert read(tmp_path, "a.jsonl", '{"input": 1.50, "output": 3}') == {"input": ["1.50"], "output": ["3"]}
 
 

@@ -66,7 +66,7 @@ def test_accuracy_counts_only_wholly_right_answers(lm):
         tokens.append(int(module(torch.tensor([tokens])).logits[0, -1].argmax()))
     task = Task.from_text(lm, [prompt] * 2, ["Peru is"] * 2, ["ab", "ab"])
     answers = tokens[-2:], [tokens[-2], tokens[-1] + 1]
-    task._episodes[:] = [each._replace(right=right) for each, right in zip(task._episodes, answers, strict=True)]
+    task.episodes[:] = [each._replace(right=right) for each, right in zip(task.episodes, answers, strict=True)]
     assert probes.logit_lens(lm, task, metric="accuracy", keep_episodes=True).per_episode[:, -1].tolist() == [1, 0]
     margins = probes.logit_lens(lm, task, metric="margin", keep_episodes=True).per_episode[:, -1]
     assert (margins > 0).tolist() == [True, False]
@@ -87,7 +87,7 @@ def test_accuracy_counts_only_wholly_right_answers(lm):
 )
 def test_an_answer_gets_the_space_that_it_needs(lm, prompt, answer, tokens):
     task = Task.from_text(lm, [prompt], ["x"], [answer])
-    assert lm.tokenizer.convert_ids_to_tokens(task._episodes[0].right) == tokens
+    assert lm.tokenizer.convert_ids_to_tokens(task.episodes[0].right) == tokens
     assert lm.tokenizer.decode(task.tokens[0]) == prompt.rstrip(" ")
 
 
@@ -150,9 +150,8 @@ def test_pairs_stand_for_their_tensors(model):
 def test_edges_go_by_role_from_the_counterfactual_to_the_prompt(family):
     lm = language_model(family)
     task = Task.from_text(lm, CLEAN, CORRUPT, RIGHT, WRONG)
-    graph = probes.find_circuit(lm, task[[1, 1]], max_edges=200, trials=1, steps=1).graph
-    assert graph.by_role and graph.axes["position"][-1] == "last token"
-    graph = probes.rank_edges(lm, task, updates=1).graph
+    graph = probes.find_circuit(lm, task[2], max_edges=200, trials=1, steps=0, objective="metric").graph
+    assert graph.by_role and graph.axes["position"] == ["prefix", "difference", "suffix", "last token"]
     some = torch.rand(graph.exists.shape, generator=torch.Generator().manual_seed(0)) < 0.7
     circuits = {"none": graph.mask([]), "all": graph.exists, "some": some}
     fast, plain = (

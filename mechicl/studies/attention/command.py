@@ -4,10 +4,14 @@ import argparse
 
 from mechicl.cli.checkpoint import CheckpointParser, opened, with_pictures
 from mechicl.cli.runner import present
+from mechicl.studies.language import command as language
 
 
 def main(argv: list[str]) -> None:
+    if language.is_chosen(argv):
+        return language.attention(argv)
     parser = CheckpointParser("attention", __doc__, episodes=512, figure=True)
+    parser.epilog = language.HINT
     add = parser.add_mutually_exclusive_group().add_argument
     add("--ablate", action="store_true", help="also ablate the induction heads, more and more at once")
     add("--head", help="instead, draw the QK and OV circuits of this head, such as L1H6")

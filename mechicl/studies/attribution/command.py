@@ -2,6 +2,7 @@
 
 from mechicl.cli.checkpoint import CheckpointParser, opened
 from mechicl.cli.runner import present
+from mechicl.studies.language import command as language
 
 _SPLITS = {
     "head": "the direct contribution of each head and MLP",
@@ -15,7 +16,10 @@ _PIXEL_EPISODES = 4
 
 
 def main(argv: list[str]) -> None:
+    if language.is_chosen(argv):
+        return language.attribute(argv)
     parser = CheckpointParser("attribute", __doc__, episodes=256, figure=True)
+    parser.epilog = language.HINT
     parser.add_argument("--by", choices=_SPLITS, default="head", help="what to split among (default: head)")
     parser.add_argument("--data", help=f"the checkpoint's data, for --by pixel, which shows {_PIXEL_EPISODES} episodes")
     parser.add_number("--ig-steps", 64, 2, 10_000, "steps of integration to begin with, for --by token and pixel")

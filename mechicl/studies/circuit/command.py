@@ -6,11 +6,15 @@ from functools import partial
 from mechicl.cli.checkpoint import CheckpointParser, opened
 from mechicl.cli.runner import present
 from mechicl.errors import MechiclError
+from mechicl.studies.language import command as language
 from mechicl.task.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 
 
 def main(argv: list[str]) -> None:
+    if language.is_chosen(argv):
+        return language.circuit(argv)
     parser = CheckpointParser("circuit", __doc__, episodes=256, figure=True)
+    parser.epilog = language.HINT
     parser.add_number("--keep", 0.9, 0.01, 0.999, "share of the logit difference that the circuit must keep")
     help = "give the most faithful circuit of at most this size, in place of --keep"
     parser.add_argument("--max-edges", type=int, metavar="N", help=help)

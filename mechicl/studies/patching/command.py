@@ -6,6 +6,7 @@ from mechicl.cli.checkpoint import CheckpointParser, opened
 from mechicl.cli.command import importing
 from mechicl.cli.runner import present
 from mechicl.errors import MechiclError
+from mechicl.studies.language import command as language
 from mechicl.task.kinds import COUNTERFACTUALS, OF_TRAINING_CLASSES
 
 _SITES = "components resid_pre resid_mid resid_post attn_out mlp_out z q k v pattern neuron"
@@ -20,6 +21,7 @@ _METRICS = {
 
 def _parser() -> CheckpointParser:
     parser = CheckpointParser("patch", __doc__, episodes=128, figure=True)
+    parser.epilog = language.HINT
     add = parser.add_argument
     add("--layer", type=int, help="the layer to look at closely, counting from 0 (default: all)")
     add(
@@ -41,6 +43,8 @@ def _parser() -> CheckpointParser:
 
 
 def main(argv: list[str]) -> None:
+    if language.is_chosen(argv):
+        return language.patch(argv)
     args = _parser().parse_args(argv)
 
     with importing():
