@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -62,11 +63,10 @@ def _decoded(stored: Stored) -> Any:
     if stored["format"] > FORMAT:
         raise ValueError(f"its format, {stored['format']}, needs a later release of mechicl")
     # Result.to_json names no kind.
-    read = {"result": _result, "circuit": _circuit, "ranking": _ranking, "vector": _vector}[
-        stored.get("kind", "result")
-    ]
+    kind = stored.get("kind", "result")
+    readers: dict[str, Callable] = {"result": _result, "circuit": _circuit, "ranking": _ranking, "vector": _vector}
     origin = {name: stored[name] for name in ("model", "seed", "generator_seed") if name in stored}
-    return replace(read(stored), origin=origin)
+    return replace(readers[kind](stored), origin=origin)
 
 
 def _floats(values: Any, float64: bool = False) -> Tensor:

@@ -53,7 +53,7 @@ def decode(stored: dict[str, Any]) -> tuple[Graph, Edges, Float[Tensor, "source 
 
 def _graph(cfg: dict[str, Any]) -> Graph:
     sources = ["embed"]
-    heard = {}
+    heard: dict[str, int] = {}
     for layer in range(cfg["n_layers"]):
         heads = [f"L{layer}H{head}" for head in range(cfg["n_heads"])]
         heard |= {f"{head}.{part}": len(sources) for part in "qkv" for head in heads}

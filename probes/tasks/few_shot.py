@@ -24,7 +24,7 @@ def checked_pairs(pairs: Any) -> list[Pair]:
     """Without the space around their words, and each once."""
     found = []
     for index, pair in enumerate(pairs.items() if isinstance(pairs, dict) else pairs):
-        words = (pair.get("input"), pair.get("output")) if isinstance(pair, dict) else pair
+        words: Any = (pair.get("input"), pair.get("output")) if isinstance(pair, dict) else pair
         listed = isinstance(words, tuple | list) and len(words) == 2
         if not (listed and all(isinstance(word, str) and word.strip() for word in words)):
             raise ProbeError(f"Pair {index} is {pair!r:.60}: give an input and an output, as two strings with text.")

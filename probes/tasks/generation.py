@@ -74,7 +74,8 @@ def generate(
         for row, new in zip(numbers, tokens[:, length:].tolist(), strict=True):
             end = next((index for index, token in enumerate(new) if token in stops), len(new))
             # By itself, a first token would lose its space under some tokenizers.
-            before, after = (tokenizer.decode(rows[row] + each) for each in ([], new[:end]))
+            before = tokenizer.decode(rows[row])
+            after = tokenizer.decode(rows[row] + new[:end])
             found[row] = after.removeprefix(before) if after.startswith(before) else tokenizer.decode(new[:end])
     return found
 
