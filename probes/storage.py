@@ -111,6 +111,7 @@ def _vector(stored: Stored) -> FunctionVector:
         vector=_floats(stored["vector"]),
         hook=stored["hook"],
         strength=stored["strength"],
+        opening=stored["opening"],
         method=stored["method"],
         heads=stored["heads"],
         effects=stored["effects"] and _result(stored["effects"]),

@@ -27,6 +27,7 @@ from probes.core.running import watch
 from probes.core.saving import Origin, save
 from probes.core.sites import SITES, Cell, head_names
 from probes.directions import checked_strengths, steer
+from probes.tasks.spans import opening_tokens
 from probes.tasks.task import Task
 
 _METHODS = ("heads", "mean difference")
@@ -43,6 +44,8 @@ class FunctionVector:
         vector: The direction, ``[d_model]``.
         hook: Where it is added, at a prompt's last token.
         strength: The multiple of it that is added.
+        opening: The text that goes before a prompt without examples, where the tokenizer puts none: its BOS token, or
+            a line break. A model makes little use of the word in a text's first position.
         method: ``heads`` or ``mean difference``.
         heads: The heads of the largest indirect effects, in order.
         effects: Each head's indirect effect: what the answer's first token gains in log-probability on a counterfactual
@@ -60,6 +63,7 @@ class FunctionVector:
     vector: Float[Tensor, " d_model"] = field(repr=False)
     hook: str
     strength: float | int
+    opening: str
     method: str
     heads: list[str]
     effects: Result | None = field(repr=False)
@@ -72,6 +76,7 @@ class FunctionVector:
         content = {
             "hook": self.hook,
             "strength": self.strength,
+            "opening": self.opening,
             "method": self.method,
             "heads": self.heads,
             "vector": self.vector.tolist(),
@@ -155,7 +160,7 @@ def function_vector(
     accuracy = _stacked(tests, 0, {"method": list(methods), "vector": ["found", "random"]})
     best = methods[int(sweep.values[: len(methods)].flatten(1).amax(dim=1).argmax())]
     names = [head_names(model)[index] for index in best_heads]
-    return FunctionVector(*choices[best], best, names, effects, sweep, accuracy, {"seed": task.seed})
+    return FunctionVector(*choices[best], parts.opening, best, names, effects, sweep, accuracy, {"seed": task.seed})
 
 
 class _Parts(NamedTuple):
@@ -165,6 +170,7 @@ class _Parts(NamedTuple):
     bare: Task
     chosen_on: Task
     tested_on: Task
+    opening: str = ""
 
 
 def _split(model: Model, task: Task) -> _Parts:
@@ -185,9 +191,12 @@ def _split(model: Model, task: Task) -> _Parts:
     held = {word: outputs[word] for word in rng.sample(list(outputs), count)}
     seen = [pair for pair in recipe.pairs if pair[0] not in held]
     draw = partial(Task.few_shot, model, seen, recipe.shots, len(task), seed, template=recipe.template)
-    prompts = [recipe.pieces([], word) for word in held]
+    opening = "" if opening_tokens(task.tokenizer) else task.tokenizer.bos_token or "\n"
+    prompts = [[("start", opening), *recipe.pieces([], word)] for word in held]
     unseen = Task.from_text(model, prompts, prompts, held.values(), space=False)
-    return _Parts(draw(), draw(counterfactual="zero-shot").reversed(), unseen[::2], unseen[1::2])
+    bare = draw(counterfactual="zero-shot")
+    queries = [opening + query for query in bare.corrupt]
+    return _Parts(draw(), Task.from_text(model, queries, queries, bare.right), unseen[::2], unseen[1::2], opening)
 
 
 def _means(model: Model, task: Task) -> dict[str, Float[Tensor, "layer unit width"]]:

@@ -34,7 +34,8 @@ def generate(
 
     Args:
         prompts: Strings.
-        steer: A `FunctionVector`, which is added at its hook, at each prompt's last token.
+        steer: A `FunctionVector`, which is added at its hook, at each prompt's last token. Its ``opening`` goes before
+            the prompt.
         edits: Pairs of a hook's name and a function from its activation to a replacement, as for `record`. They see
             prompts of one length at a time, without padding.
         max_new_tokens: The most tokens to add, within what the model can read.
@@ -47,7 +48,11 @@ def generate(
     """
     tokenizer = tokenizer_of(model)
     texts = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
-    rows = [encode(tokenizer, text) if isinstance(text, str) else [] for text in texts]
+    opening = steer.opening if isinstance(steer, FunctionVector) else ""
+    rows = [
+        encode(tokenizer, opening + text.removeprefix(opening)) if isinstance(text, str) and text else []
+        for text in texts
+    ]
     if not rows or not all(rows):
         raise ProbeError("Each prompt is a string with some text: give a list of them, such as ['Kenya:'].")
     check_count("max_new_tokens", max_new_tokens, most=max(1, model.cfg.n_ctx + 1 - max(map(len, rows))))

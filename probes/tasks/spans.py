@@ -53,10 +53,10 @@ def require_causal(model: Model) -> None:
 
 def encode(tokenizer: Any, text: str) -> list[int]:
     """With whatever the tokenizer opens a text with, and without what it ends one with."""
-    return _opening(tokenizer) + tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    return opening_tokens(tokenizer) + tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
-def _opening(tokenizer: Any) -> list[int]:
+def opening_tokens(tokenizer: Any) -> list[int]:
     found = tokenizer("a", return_special_tokens_mask=True)
     return found["input_ids"][: [*found["special_tokens_mask"], 0].index(0)]
 
@@ -94,7 +94,7 @@ def by_pieces(tokenizer: Any, pieces: Pieces) -> Text:
         later[role] -= 1
         spans.append(Span(role, later[role]))
     ends = list(accumulate(len(words) for _, words in pieces))
-    opening = _opening(tokenizer)
+    opening = opening_tokens(tokenizer)
     own = [spans[bisect_left(ends, max(end, 1))] for _, end in found["offset_mapping"]]
     return _ended(opening + found["input_ids"], [Span(_START, 0)] * len(opening) + own)
 

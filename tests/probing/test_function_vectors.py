@@ -33,7 +33,7 @@ def at_the_end(lm, prompts, hook):
 
 def test_held_out_inputs_are_in_no_prompt_that_the_vector_comes_from(lm, task):
     parts = _split(lm, task)
-    held = parts.chosen_on.clean + parts.tested_on.clean
+    held = [prompt.removeprefix("<s>") for prompt in parts.chosen_on.clean + parts.tested_on.clean]
     assert len(set(held)) == 6
     assert not any(query in prompt for query in held for prompt in parts.shown.clean + parts.shown.corrupt)
 
@@ -90,7 +90,7 @@ def test_generation_is_that_of_transformers(lm, vector):
     assert plain == list(map(theirs, prompts))
     module.transformer.h[0].register_forward_hook(add)
     strong = replace(vector, hook="blocks.0.hook_resid_post", strength=30)
-    assert plain != probes.generate(lm, prompts, steer=strong, max_new_tokens=4) == list(map(theirs, prompts))
+    assert plain != probes.generate(lm, prompts, steer=strong, max_new_tokens=4) == [theirs("<s>" + p) for p in prompts]
     assert plain != probes.generate(lm, prompts, edits=[("blocks.0.hook_resid_post", torch.neg)], max_new_tokens=4)
     with pytest.raises(probes.ProbeError, match="does not fit"):
         probes.generate(lm, prompts, steer=replace(vector, vector=torch.ones(3)))
@@ -103,4 +103,5 @@ def test_a_vector_comes_back_from_its_file(vector, tmp_path):
     loaded = probes.load(tmp_path / "vector.json")
     assert loaded.vector.equal(vector.vector) and loaded.sweep.values.equal(vector.sweep.values)
     assert (loaded.hook, loaded.strength, loaded.heads) == (vector.hook, vector.strength, vector.heads)
+    assert loaded.opening == "<s>"
     assert loaded.origin == {"model": "external", "seed": 4}
