@@ -31,7 +31,9 @@ def run(call, folder):
 
 
 def test_patch_gives_what_the_probe_gives_and_saves_it(run, tmp_path):
-    assert "Over whole answers, log_prob is" in run("patch", "--raw", "--save", "heads.json")
+    assert "Over whole answers, log_prob is" in run(
+        "patch", "--counterfactual", "shuffled", "--raw", "--save", "heads.json"
+    )
     lm = language_model()
     task = probes.Task.few_shot(lm, PAIRS, shots=1, n=3)
     wanted = probes.patch_activations(lm, task, "z", positions="last token", metric="log_prob")

@@ -79,7 +79,7 @@ def attribute(argv: list[str]) -> None:
 
 
 def circuit(argv: list[str]) -> None:
-    parser = _parser("circuit", "Find a task's circuit, and test it on prompts that the search did not see.", "query")
+    parser = _parser("circuit", "Find a task's circuit, and test it on prompts that the search did not see.")
     parser.add_number("--max-edges", 200, 1, 10**6, "the circuit's size")
     parser.add_number("--updates", 600, 0, 10**6, "gradient steps of the search")
     help = "give each role its own edges; without that, an edge holds at all positions, as in MIB (default: on)"
@@ -97,7 +97,7 @@ def circuit(argv: list[str]) -> None:
     _present(study, study.circuit, args, task)
 
 
-def _parser(command: str, description: str, counterfactual: str = "shuffled") -> Parser:
+def _parser(command: str, description: str) -> Parser:
     parser = Parser(command, description)
     add = parser.add_argument
     add("--model", required=True, help="a causal language model: its name on the Hugging Face Hub, or its folder")
@@ -109,7 +109,7 @@ def _parser(command: str, description: str, counterfactual: str = "shuffled") ->
     parser.add_number("--seed", 0, 0, MAX_SEED, "seed of the prompts")
     parser.add_number("--shots", 5, 0, 1000, "examples in a prompt, for a file of pairs")
     help = "for a file of pairs: shuffled outputs, another query, or no examples (default: %(default)s)"
-    add("--counterfactual", choices=_COUNTERFACTUALS, default=counterfactual, help=help)
+    add("--counterfactual", choices=_COUNTERFACTUALS, default="query", help=help)
     help = r"one example's text, in which \n is a line break (default: '%(default)s')"
     add("--template", default=r"{input}: {output}\n", help=help)
     help = "the figure's file, ending in .png, .svg or .pdf (default: %(default)s)"
