@@ -74,6 +74,7 @@ def test_ablation_by_hand(model, unrelated):
             probes.ablate(model, tokens, answers, name)
 
 
+@pytest.mark.slow
 def test_pixel_gradients_fall_on_ink_and_sum_to_the_change(smoke_run):
     model = mechicl.load(smoke_run, data="glyphs")
     batch = mechicl.sample_episodes(model, "icl", 2)

@@ -7,6 +7,7 @@ from transformer_lens import TransformerBridge, patching
 
 import probes
 
+pytestmark = pytest.mark.slow
 CLOSE = {"atol": 2e-3, "rtol": 0}
 
 

@@ -6,7 +6,6 @@ from probes.core.checks import Model, Unsupported
 from probes.core.structure import has_hooks, is_bridge, package_of, readable, wrapped_config
 
 FAMILIES = (
-    "falcon",
     "gemma",
     "gpt2",
     "gpt_bigcode",
@@ -22,7 +21,7 @@ FAMILIES = (
     "starcoder2",
 )
 """Hugging Face's, by ``model_type``. A test holds each to the plain path."""
-_SETTINGS = ("alibi", "clip_qkv", "qk_layernorm", "scale_attn_by_inverse_layer_idx", "use_bidirectional_attention")
+_SETTINGS = ("clip_qkv", "qk_layernorm", "scale_attn_by_inverse_layer_idx", "use_bidirectional_attention")
 """Those of these families that make their attention more than a causal softmax."""
 _PARTS = {
     "Conv1D",
