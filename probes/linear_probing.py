@@ -111,7 +111,8 @@ def linear_readouts(
             "A read-out needs two classes to fit and an episode to score: give more, or more varied, ones."
         )
     hits = hits.to(prompts.tokens.device)
-    accuracy, count = hits.nanmean(dim=0), hits.isfinite().sum(dim=0)
+    accuracy = hits.nanmean(dim=0)
+    count = hits.isfinite().sum(dim=0)
     each = hits if keep_episodes else None
     return Result(
         "read-out accuracy", axes, accuracy, *wilson_interval(accuracy, count), int(count.max()), per_episode=each

@@ -53,8 +53,10 @@ def copying_scores(
         flat = is_integer(tokens) and tokens.ndim == 1 and len(tokens)
         if not (flat and holds(((tokens := tokens.long()) >= 0) & (tokens < shared))):
             raise ProbeError(f"The tokens must be a flat tensor of integers from 0 to {shared - 1}.")
-        W_E, W_U = W_E[tokens], W_U[:, tokens]
-    W_E, W_U = norm_of(model, model, "embed_ln").after(W_E), norm_of(model, model, "ln_final").fold(W_U)[0]
+        W_E = W_E[tokens]
+        W_U = W_U[:, tokens]
+    W_E = norm_of(model, model, "embed_ln").after(W_E)
+    W_U = norm_of(model, model, "ln_final").fold(W_U)[0]
     circuits = W_O @ (W_U @ W_E) @ W_V
     require_finite(model, circuits, "OV circuits")
     # Apple's GPUs have no eigvals.

@@ -105,7 +105,8 @@ def _receivers(model: Model, receivers: str | Iterable[str], into: str | None) -
     *inner, logits = readers(model)
     if receivers == "logits":
         return {logits: [0]}
-    by_place, found = {reader[:2]: reader for reader in inner}, defaultdict(set)
+    by_place = {reader[:2]: reader for reader in inner}
+    found = defaultdict(set)
     for _, layer, head in components:
         index = 0 if head is None else "qkv".index(str(into)) * model.cfg.n_heads + head
         found[by_place["mlp" if head is None else "attention", layer]].add(index)

@@ -37,7 +37,9 @@ def shapley_values(
     def linear(factors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
         return {name: factors[name].cpu().double() ** (-1 if name in divisors else 1) for name in start}
 
-    first, last, parts = linear(start), linear(end), dict.fromkeys(start, torch.zeros(()))
+    first = linear(start)
+    last = linear(end)
+    parts = dict.fromkeys(start, torch.zeros(()))
     for node, weight in zip(*np.polynomial.legendre.leggauss(len(start) // 2 + 1), strict=True):
         point = {name: first[name].lerp(last[name], float(node + 1) / 2) for name in start}
         for name in start:

@@ -37,7 +37,8 @@ def add_settings(parser: Parser, description: str) -> None:
     parser.add_argument("--tensorboard", action="store_true", help="also log the metrics to RUN/tensorboard")
     group = parser.add_argument_group("settings", description)
     for setting in fields(Config):
-        flag, help = flag_of(setting.name), f"{setting.metadata['help']} [{setting.default}]".removesuffix(" []")
+        flag = flag_of(setting.name)
+        help = f"{setting.metadata['help']} [{setting.default}]".removesuffix(" []")
         if isinstance(setting.default, bool):
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=help)
         elif setting.name in LISTS:

@@ -61,7 +61,8 @@ def _train(args: argparse.Namespace, runs: list[Run], out: Path, results: Path) 
     from mechicl.sweeps.own_metrics import import_metrics
     from mechicl.sweeps.store import Store
 
-    store, options = Store(out.resolve()), given_options(args)
+    store = Store(out.resolve())
+    options = given_options(args)
     metrics = import_metrics(args.metric or [])
     if args.executor != "slurm":
         return run_sweep(runs, store, Local(store, options, args.workers), results, metrics)
@@ -72,7 +73,8 @@ def _train(args: argparse.Namespace, runs: list[Run], out: Path, results: Path) 
 
 def main(argv: list[str]) -> None:
     args = parse_with_config(_parser(), argv)
-    preset, settings = args.preset or "quick", given_settings(args)
+    preset = args.preset or "quick"
+    settings = given_settings(args)
     axes = _axes(args.grid or [], settings)
     if not (args.studies or axes or args.plot_only):
         raise MechiclError(f"Name a study ({', '.join(studies(preset))} or all), or give your own --grid.")

@@ -43,13 +43,16 @@ def main(argv: list[str]) -> None:
         else:
             folder = start(config, args.out and args.out.expanduser(), options, settings, preset)
     except Paused as paused:
-        folder, step, following = paused.folder, paused.step, options.resume_command(paused.folder.path)
+        folder = paused.folder
+        step = paused.step
+        following = options.resume_command(paused.folder.path)
         text = f"{paused}, as --max-minutes {options.max_minutes:g} have passed.\nTo continue:"
     else:
         last = folder.read_metrics()[-1]
         attends = folder.read_config().architecture == "transformer"
         name, action = ("patch", "patch its heads") if attends else ("evaluate", "evaluate it")
-        step, following = last["step"], command_line("python", "-m", f"mechicl.{name}", "--checkpoint", folder.path)
+        step = last["step"]
+        following = command_line("python", "-m", f"mechicl.{name}", "--checkpoint", folder.path)
         text = f"Finished {folder.path}: {describe(last, step)}\nNext, {action}:"
     if args.json:
         state = {"finished": step == folder.read_config().steps, "step": step}

@@ -31,7 +31,10 @@ class EdgeSums:
         groups: Float[Tensor, "group position"],
         embedding_change: Float[Tensor, "position episode d_model"],
     ) -> None:
-        self._weights, self._links, self._groups, self._written = weights, links, groups, list[int]()
+        self._weights = weights
+        self._links = links
+        self._groups = groups
+        self._written = list[int]()
         positions, episodes, width = embedding_change.shape
         changes = embedding_change.new_empty(positions, max(1, links.any(axis=1).sum()), episodes * width)
         self._buffers = _Buffers(changes, torch.zeros_like(changes) if weights.requires_grad else None)
@@ -74,7 +77,9 @@ class _Read(torch.autograd.Function):
 class _Write(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, turn: Tensor, changes: Tensor, slots: slice, buffers: _Buffers) -> Tensor:
-        ctx.buffers, ctx.slots, ctx.shape = buffers, slots, changes.shape
+        ctx.buffers = buffers
+        ctx.slots = slots
+        ctx.shape = changes.shape
         buffers.changes[:, slots].view_as(changes).copy_(changes)
         return turn.clone()
 

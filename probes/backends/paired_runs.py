@@ -89,19 +89,22 @@ class PairedRuns(ABC):
         By default that is the source run's. With ``heads``, it is the ``z`` of those alone.
         """
         site = "z" if reader.kind == "attention" else "mlp_out"
-        new, old = self.source[reader.layer][site] if output is None else output, self.base[reader.layer][site]
+        new = self.source[reader.layer][site] if output is None else output
+        old = self.base[reader.layer][site]
         if site == "mlp_out":
             return (new - old)[:, :, None]
         W_O = self.W_O[reader.layer]
         if heads is not None:
-            old, W_O = take(old, 2, heads), take(W_O, 0, heads)
+            old = take(old, 2, heads)
+            W_O = take(W_O, 0, heads)
         return torch.einsum("pehd,hdm->pehm", new - old, W_O)
 
     def restore(self, reader: Reader, inputs: list[int], output: Tensor, answering: Tensor | None) -> Tensor:
         """The ``output`` of a reader, with the base's in place of its receivers' where they are not ``answering``."""
         if answering is None or not inputs:
             return output
-        old, kept = self.base[reader.layer], answering[-len(output) :, :, None]
+        old = self.base[reader.layer]
+        kept = answering[-len(output) :, :, None]
         if reader.kind == "mlp":
             return output.where(kept, old["mlp_out"][-len(output) :])
         others = torch.tensor([head not in self.heads_of(inputs) for head in range(output.shape[2])])

@@ -126,7 +126,8 @@ def _scores(
             total += gradient
     changes = torch.cat([runs.embedding_change[:, :, None], *map(runs.change, runs.readers[:-1])], dim=2)
     changes /= 1 + len(others)
-    groups, ending = patcher.groups(index, runs), ends_only(patcher.graph)
+    groups = patcher.groups(index, runs)
+    ending = ends_only(patcher.graph)
     apart = groups.is_cpu and torch.equal(groups, torch.eye(len(groups), dtype=groups.dtype))
     for reader, gradient in zip(runs.readers, gradients, strict=True):
         scores = gradient.flatten(0, 1) @ changes[:, :, : reader.sources].flatten(0, 1).mT

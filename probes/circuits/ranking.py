@@ -29,7 +29,9 @@ from probes.core.saving import Origin, save
 from probes.core.tokens import check_model
 
 _BYTES_KEPT = 1400 * 10**6
-_NUMBERS_PER_STEP, _FEWEST_TOKENS, _MOST_TOKENS = 85_000, 110, 550
+_NUMBERS_PER_STEP = 85_000
+_FEWEST_TOKENS = 110
+_MOST_TOKENS = 550
 """Many small steps teach more than a few large ones. A step has as many tokens as make up these numbers of stream."""
 _CURVE_POINTS = 12
 _MOST_UPDATES = 1_000_000

@@ -14,7 +14,8 @@ from probes.core.moments import NoGap
 T = TypeVar("T")
 
 _SHARE = 6
-_FEWEST, _MOST = 4, 64
+_FEWEST = 4
+_MOST = 64
 
 
 def split(task: Contrast, held_out: int | None, generator: Generator) -> tuple[Contrast, Contrast]:

@@ -29,9 +29,11 @@ from probes.integrated_gradients import MOST_STEPS
 _MOST_TRIALS = 100_000
 _TOKENS_PER_STEP = 550
 _STEPS_PER_TRIAL = 2
-_FIRST_SHRINK, _LAST_SHRINK = 0.7, 0.99
+_FIRST_SHRINK = 0.7
+_LAST_SHRINK = 0.99
 _PATIENCE = 4
-_FIRST_NOISE, _LAST_NOISE = 1.0, 0.2
+_FIRST_NOISE = 1.0
+_LAST_NOISE = 0.2
 _EVERY_PREFIX = 1000
 """Each prefix of the ranking up to this size is tried. Longer ones are tried at steps of a five-hundredth."""
 _SCREEN = 32

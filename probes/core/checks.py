@@ -114,7 +114,8 @@ def checked_answers(
             f"Answers must be integers of shape [{episodes}, 2], the right output and the wrong one, "
             f"not {describe(answers)}."
         )
-    answers, outputs = answers.long(), model.W_U.shape[1]
+    answers = answers.long()
+    outputs = model.W_U.shape[1]
     if not holds((answers >= 0) & (answers < outputs)):
         raise ProbeError(f"An answer is out of range: the model has outputs 0 to {outputs - 1}.")
     return answers.to(device_of(model))

@@ -122,7 +122,8 @@ class Contrast:
     def __getitem__(self, rows: Int[Tensor, " n"]) -> "Contrast":
         part = copy(self)
         part.prompts = self.prompts.part(rows)
-        part.metric, part.corrupt_metric = self.metric[rows], self.corrupt_metric[rows]
+        part.metric = self.metric[rows]
+        part.corrupt_metric = self.corrupt_metric[rows]
         return part
 
     def positions(self, chosen: Any, name: str = "positions") -> Bool[Tensor, "episode position"]:

@@ -100,7 +100,7 @@ class _Projection:
         norm: Norm,
         stream: Float[Tensor, "n position d_model"],
         cache: dict[str, Tensor],
-        at: tuple[object, object],
+        at: tuple[Tensor | slice, Tensor | slice],
     ) -> tuple[Float[Tensor, "n place source d_head"], Float[Tensor, "n place d_head"]]:
         """At some places: the sources' parts, and the whole as the real stream gives it."""
         first = cache[SITES["resid_pre"].hook_name(0)]

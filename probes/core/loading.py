@@ -120,7 +120,8 @@ def _read_model(name: str, revision: str | None, dtype: torch.dtype, device: tor
     with torch.device("meta"):
         parameters = kind.from_config(config, trust_remote_code=False).num_parameters()
     _require_memory(name, parameters, dtype, device)
-    module, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
+    loaded: Any = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
+    module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ProbeError(
             f"{name} lacks {len(missing)} of a language model's weights, such as {missing[0]}, which would be random: "

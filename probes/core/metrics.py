@@ -205,7 +205,8 @@ class Metric:
 
     def _of_function(self, function: Function, logits: Float[Tensor, "row output"]) -> Float[Tensor, " row"]:
         """The function gets copies, so it may write into them."""
-        values, name = function(logits.clone(), self.targets.clone()), f"The metric {self.quantity}"
+        values = function(logits.clone(), self.targets.clone())
+        name = f"The metric {self.quantity}"
         if not isinstance(values, Tensor) or values.shape != (len(logits),):
             raise ProbeError(
                 f"{name} gave {describe(values)} for logits of shape {list(logits.shape)}: return a tensor with one "

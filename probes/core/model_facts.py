@@ -102,13 +102,15 @@ def norm_of(model: Model, owner: object, name: str, shape: tuple[int, ...] | Non
         centres = str(model.cfg.normalization_type).startswith("LN")
         gain, shift = (None if part is None else part.detach() for part in (gain, shift))
         return Affine(gain, shift, centres)
-    parameter, shape = next(model.parameters()), shape or (model.cfg.d_model,)
+    parameter = next(model.parameters())
+    shape = shape or (model.cfg.d_model,)
     signs = (-1.0) ** torch.arange(shape[-1], dtype=parameter.dtype, device=parameter.device)
     unit = (signs - signs.mean()) / signs.std(correction=0)
     # So large that the norm's epsilon is lost.
     inputs = 1e3 * torch.stack([unit, -unit, unit + 1])[:, None].expand(-1, shape[0] if shape[1:] else 1, -1)
     up, down, lifted = norm(inputs.contiguous().view(1, 3, *shape)).detach().view(3, *shape)
-    gain, shift = (up - down) / (2 * unit), (up + down) / 2
+    gain = (up - down) / (2 * unit)
+    shift = (up + down) / 2
     if (centres := _close(lifted, up)) or _close(lifted, gain * (unit + 1) / 2**0.5 + shift):
         return Affine(gain.flatten(), shift.flatten(), centres)
     raise Unsupported(f"This model's {name} is neither a LayerNorm nor an RMS norm: use patch_activations.")

@@ -32,7 +32,9 @@ class Mean:
     """
 
     def __init__(self, order: Int[Tensor, " episode"] | None = None) -> None:
-        self.n, self._order, self._kept = 0, order, list[Tensor]()
+        self.n = 0
+        self._order = order
+        self._kept = list[Tensor]()
         self._x = self._gap = self._xx = self._xg = self._gg = torch.zeros(())
 
     def add(self, x: Float[Tensor, "*cell episode"], gap: Float[Tensor, " episode"] | None = None) -> None:
@@ -43,10 +45,12 @@ class Mean:
             self._kept.append(x.movedim(-1, 0))
         share = size / (self.n + size)
         mean = x.mean(dim=-1)
-        centred, shift = x - mean[..., None], mean - self._x
+        centred = x - mean[..., None]
+        shift = mean - self._x
         if gap is not None:
             gap = gap.detach().to(x.dtype)
-            gap_centred, gap_shift = gap - gap.mean(), gap.mean() - self._gap
+            gap_centred = gap - gap.mean()
+            gap_shift = gap.mean() - self._gap
             self._xg = self._xg + centred @ gap_centred + shift * gap_shift * self.n * share
             self._gg = self._gg + gap_centred.square().sum() + gap_shift.square() * self.n * share
             self._gap = self._gap + gap_shift * share
@@ -87,8 +91,10 @@ class Patched:
     """Gathers a metric after patching, beside its values in the run patched into and the run patched from."""
 
     def __init__(self, normalize: bool, denoise: bool = True, order: Int[Tensor, " episode"] | None = None) -> None:
-        self.normalize, self.denoise = normalize, denoise
-        self._patched, self._ends = Mean(order), Mean()
+        self.normalize = normalize
+        self.denoise = denoise
+        self._patched = Mean(order)
+        self._ends = Mean()
 
     def add(
         self,

@@ -16,7 +16,8 @@ from probes.core.checks import ProbeError
 _ORDERED = ("size", "edges kept", "layers run", "strength")
 _MOST_BARS = 30
 _MOST_PANELS = 20
-_MOST_LINES, _STRONGEST_LINES = 150, 48
+_MOST_LINES = 150
+_STRONGEST_LINES = 48
 _LEAST_SHARE = 0.1
 _MISSING = "0.85"
 
@@ -114,7 +115,8 @@ def _draw_heatmap(ax: Axes, result: Cells, limit: float | None, lines: Cells | N
     kept = [_lines(lines or result, name) for name in result.axes]
     rows, columns = ([along[at] for at in ats] for along, ats in zip(result.axes.values(), kept, strict=True))
     frame = pandas.DataFrame(result.values[kept[0]][:, kept[1]].cpu().numpy(), index=rows, columns=columns)
-    colour_bar, limit = limit is None, limit or _limit(result)
+    colour_bar = limit is None
+    limit = limit or _limit(result)
     largest = float(result.values.nan_to_num(0).abs().max())
     decimals = 3 if largest < 0.05 else 2 if largest < 10 else 1
     annotated = len(columns) <= 17 and len(rows) <= 24 and colour_bar
@@ -148,7 +150,8 @@ def _draw_heatmap(ax: Axes, result: Cells, limit: float | None, lines: Cells | N
 
 def _panels(result: Cells) -> Figure:
     name = min(result.axes, key=lambda name: len(result.axes[name]))
-    labels, others = result.axes[name], [other for other in result.axes if other != name]
+    labels = result.axes[name]
+    others = [other for other in result.axes if other != name]
     if len(labels) > _MOST_PANELS:
         raise ProbeError(f"This would take {len(labels)} panels: fix an axis first, as in result.select({name}=...).")
     height, width = (max(3.8, 1.4 + 0.11 * len(_lines(result, other))) for other in others)

@@ -52,7 +52,8 @@ class Rotary(NamedTuple):
     def __call__(self, x: Float[Tensor, "late *batch d_head"], first: int) -> Float[Tensor, "late *batch d_head"]:
         """``x`` begins at position ``first``."""
         cos, sin = (part[first : first + len(x), *[None] * (x.ndim - 2)] for part in (self.cos, self.sin))
-        turning, still = x[..., : 2 * cos.shape[-1]], x[..., 2 * cos.shape[-1] :]
+        turning = x[..., : 2 * cos.shape[-1]]
+        still = x[..., 2 * cos.shape[-1] :]
         a, b = (turning[..., ::2], turning[..., 1::2]) if self.adjacent else turning.chunk(2, dim=-1)
         turned = [(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)]
         return torch.cat([torch.stack(turned, dim=-1).flatten(-2), still] if self.adjacent else [*turned, still], -1)

@@ -123,7 +123,7 @@ def _backward_hooks_as_edits(points: Mapping[str, Any], names: list[str]) -> Ite
 def _where_to_cut(model: Model, touched: set[str]) -> str:
     """The hook after which nothing looks at earlier positions, if there is one."""
     last = model.cfg.n_layers - 1
-    original = getattr(model, "original_model", model)
+    original: Any = getattr(model, "original_model", model)
     outer = [model, original, *original.children(), model.blocks[last]]
     later = [part for name in ("ln_final", "unembed") if (part := getattr(model, name, None)) is not None]
     if has_global_hooks() or any(is_hooked(part) for part in outer if not is_hook_point(part)):

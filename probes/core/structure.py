@@ -161,7 +161,8 @@ def nothing_skipped(model: Model) -> Iterator[None]:
 
 def _additions(model: Model) -> dict[nn.Module, str]:
     """The modules that a user has added or hooked. What an added one calls within itself is its own affair."""
-    found, within = {}, ("?",)
+    found = {}
+    within = ("?",)
     for name, module in named_parts(model):
         if (
             module in (model, model.original_model)

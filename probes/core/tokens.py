@@ -94,7 +94,8 @@ def _refuse_padding(model: Model, tokens: Int[Tensor, "episode position"], name:
     """The padding token often also opens or ends a text, so only the user can say which tokens are real."""
     if (pads := outer_pads(model, tokens)) is None:
         return
-    tokenizer, (leading, trailing) = model.tokenizer, pads.T
+    tokenizer = model.tokenizer
+    leading, trailing = pads.T
     opened = tokenizer.pad_token_id == tokenizer.bos_token_id and holds(leading == 1)
     if not (holds(trailing == 0) and (opened or holds(leading == 0))):
         raise ProbeError(

@@ -67,7 +67,8 @@ class AttentionWeights:
     def of(cls, model: Model, block: Model) -> "AttentionWeights":
         W_O, b_O = weight_and_bias(block.attn, "O")
         weights, biases = zip(*(for_each_head(block, part) for part in "QKV"), strict=True)
-        W, b = torch.stack(weights).transpose(1, 2).flatten(2), torch.stack(biases).flatten(1)
+        W = torch.stack(weights).transpose(1, 2).flatten(2)
+        b = torch.stack(biases).flatten(1)
         W, b = norm_of(model, block, "ln1").fold(W, b)
         W[0] *= W_O.shape[1] ** -0.5
         b[0] *= W_O.shape[1] ** -0.5

@@ -178,7 +178,7 @@ def _shares(found: CopyingExplanation) -> Table:
 
 
 def _repair(repair: Repair) -> Table:
-    cells = {}
+    cells: dict[tuple[str, ...], Any] = {}
     for change, row in repair.rows.items():
         name = f"{change}, of {row['bonus']:.1f}" if "bonus" in row else change
         cells |= {(name, title): row.get(measure) for measure, title in _REPAIR_MEASURES.items()}

@@ -56,7 +56,8 @@ def require_patchable(
     at: Tensor | None = None,
 ) -> None:
     """Some models expose a hook that only watches, or that feeds one branch and not the stream."""
-    name, works = SITES[site].hook_name(layer), True
+    name = SITES[site].hook_name(layer)
+    works = True
     if not SITES[site].is_final and SITES[site].by_position(cache[name]).shape[:2] != base.shape:
         works = False
     elif site.startswith("resid"):

@@ -56,7 +56,8 @@ class RunsThroughHooks(PairedRuns):
         if any(sites.get("mlp_out", sites["resid_pre"]).shape != sites["resid_pre"].shape for sites in self.base):
             raise refusal(model, "Paths and edges need each MLP to be one module, with an output for each position")
         self.metric, other = sides.metrics(lambda: self.base_end, lambda: self.source_end)
-        self.base_value, self.source_value = self.metric(self.base_end), other(self.source_end)
+        self.base_value = self.metric(self.base_end)
+        self.source_value = other(self.source_end)
 
     def logits(self, end: End) -> Float[Tensor, "row output"]:
         return end
@@ -200,7 +201,8 @@ class _Rerun:
         heads = [self.inputs[at] % self.heads for at in own]
         weight, bias = (take(x, 0, heads) for x in for_each_head(self.model.blocks[reader.layer], part.upper()))
         fresh = einsum(self.normed[own[0] : own[-1] + 1], weight, "head n p m, head m d -> head n p d")
-        sharing, at = self.heads // activation.shape[2], torch.tensor(heads, device=activation.device)
+        sharing = self.heads // activation.shape[2]
+        at = torch.tensor(heads, device=activation.device)
         copies = activation.unflatten(0, (self.copies, -1)).clone()
         copies[at % self.copies, :, :, at // sharing] = fresh + bias[:, None, None]
         return copies.flatten(0, 1)

@@ -21,7 +21,8 @@ from probes.core.contrast import Patches, Sides, Sweep
 from probes.core.progress import counted
 from probes.core.sites import SITES
 
-_ROWS_PER_PACK, _WIDTH_OF_PACK = 12_000, 64
+_ROWS_PER_PACK = 12_000
+_WIDTH_OF_PACK = 64
 """A wider model's packs have fewer rows, down to an eighth as many."""
 _OUTPUTS = {"attn_out": ("resid_pre", "resid_mid"), "mlp_out": ("resid_mid", "resid_post")}
 

@@ -49,7 +49,8 @@ class RunsFromWeights(PairedRuns):
         self.metric, other = sides.metrics(
             partial(engine.logits_at, sides.base_metric, base), partial(engine.logits_at, sides.base_metric, source)
         )
-        self.base_end, self.source_end = base, source
+        self.base_end = base
+        self.source_end = source
         self.base_value = self.measure(base)
         self.source_value = engine.outcome(other, source)
 
