@@ -91,8 +91,12 @@ def _exchanges(prompts: Prompts, hypothesis: Any, generator: Generator) -> list[
     gifts: dict[Point, list[list[Gift]]] = {}
     for names, keys in hypothesis.items():
         components = parse_activations(prompts.model, names if isinstance(names, tuple) else [names])
-        if not components or len({*named, *components}) < len(named) + len(components):
-            raise ProbeError(f"{names!r} is empty, or repeats an activation: name each once, with one set of keys.")
+        if not components:
+            raise ProbeError(f"{names!r} is empty, so its keys belong to nothing: name an activation, such as L0H3.")
+        if len({*named, *components}) < len(named) + len(components):
+            raise ProbeError(
+                f"{names!r} repeats an activation of the hypothesis: name each once, with one set of keys."
+            )
         named += components
         draws = [cells.to(prompts.tokens.device) for cells in _draw(prompts, str(names), keys, generator)]
         for point, units in by_point(components).items():

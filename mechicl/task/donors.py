@@ -11,7 +11,7 @@ from mechicl.task.sampler import Sampler
 KEYS = ("previous class", "label", "class", "query class", "answer")
 
 
-def donor_keys(episodes: Episodes, key: str) -> Int[Tensor, "episode ..."]:
+def donor_keys(episodes: Episodes, key: str, *, same_position: bool = False) -> Int[Tensor, "episode ..."]:
     """Keys for `probes.scrub`: what a hypothesis says that an activation carries.
 
     - ``previous class``: at each label, the class of the image before it.
@@ -20,11 +20,15 @@ def donor_keys(episodes: Episodes, key: str) -> Int[Tensor, "episode ..."]:
     - ``query class``: for the whole episode, the query's class.
     - ``answer``: at the query, the right label.
 
-    Other positions get -1, which leaves them as they are.
+    Other positions get -1, which leaves them as they are. A donor may come from any position with an equal key, so
+    these also claim that the position does not matter.
 
     Args:
         episodes: From `sample_donors`, so that every key has a donor.
         key: One of those above.
+        same_position: Whether the activation may carry its position too, so that its donor must be at the same one.
+            A token that then has no donor gets -1, and neither the scrub nor its control touches it. More episodes
+            leave fewer such tokens.
 
     Returns:
         Integers ``[episode, position]``, or ``[episode]`` for ``query class``.
@@ -44,7 +48,15 @@ def donor_keys(episodes: Episodes, key: str) -> Int[Tensor, "episode ..."]:
     intact = torch.full_like(classes, -1)
     at_images = {"class": classes, "answer": torch.cat([intact[:, :-1], labels[:, -1:]], dim=1)}
     at_labels = {"previous class": classes, "label": labels}
-    return interleave(at_images.get(key, intact), at_labels.get(key, intact))
+    keys = interleave(at_images.get(key, intact), at_labels.get(key, intact))
+    return _with_position(keys) if same_position else keys
+
+
+def _with_position(keys: Int[Tensor, "episode position"]) -> Int[Tensor, "episode position"]:
+    width = keys.shape[1]
+    placed = keys * width + torch.arange(width, device=keys.device)
+    _, group, sizes = placed.unique(return_inverse=True, return_counts=True)
+    return placed.where((keys >= 0) & (sizes[group] > 1), -1)
 
 
 def partners_of(sampler: Sampler, episodes: Episodes, relabel: bool, rng: torch.Generator) -> Episodes:

@@ -42,6 +42,29 @@ def test_the_planted_hypothesis_holds_and_a_false_one_fails(planted, claims, tru
     assert baselines["recovered_low"] > 0.95 if true else baselines["recovered_high"] < 0.4
 
 
+@pytest.mark.parametrize("key", ["previous class", "label", "class", "answer"])
+def test_keys_with_the_position_pair_only_its_tokens_and_leave_out_those_without_a_donor(planted, key):
+    model, episodes = planted
+    episodes = episodes[:6]
+    plain = mechicl.donor_keys(episodes, key)
+    placed = mechicl.donor_keys(episodes, key, same_position=True)
+    has_donor = ((plain[:, None] == plain).sum(dim=1) > 1) & (plain >= 0)
+    assert (placed >= 0).equal(has_donor)
+    columns = has_donor.nonzero()[:, 1]
+    alike = (plain[has_donor][:, None] == plain[has_donor]) & (columns[:, None] == columns)
+    assert (placed[has_donor][:, None] == placed[has_donor]).equal(alike)
+    assert probes.scrub(model, episodes.tokens, episodes.answers, {PREVIOUS: placed}).values.isfinite().all()
+
+
+def test_an_empty_name_and_a_repeated_one_are_told_apart(planted):
+    model, episodes = planted
+    keys = mechicl.donor_keys(episodes, "label")
+    with pytest.raises(probes.ProbeError, match="is empty, so"):
+        probes.scrub(model, episodes.tokens, episodes.answers, {(): keys})
+    with pytest.raises(probes.ProbeError, match=r"'L1H5'\) repeats"):
+        probes.scrub(model, episodes.tokens, episodes.answers, {PREVIOUS: keys, (PREVIOUS, "L1H5"): keys})
+
+
 def test_a_test_that_could_not_fail_recovers_no_share(planted):
     model, episodes = planted
     arguments = model, episodes.tokens, episodes.answers, {"L1H0.q": mechicl.donor_keys(episodes, "class")}
