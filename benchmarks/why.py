@@ -40,7 +40,11 @@ def omniglot(rounds: int) -> None:
     }
     works |= {f"scrubbing {head}": partial(scrub, {head: keys}) for head in ("L0H3", "L10H0")}
     compare(f"{EPISODES} episodes", model, episodes.tokens, works, rounds)
-    print("L0H3 by the previous image's class:", scrub({"L0H3": keys}).to_frame().round(2), sep="\n")
+    episodes = mechicl.sample_donors(model, "icl", 4 * EPISODES, label_ranks=RANKS)
+    for same_position in (False, True):
+        keys = mechicl.donor_keys(episodes, "previous class", same_position=same_position)
+        result = probes.scrub(model, episodes.tokens, episodes.answers, {"L0H3": keys})
+        print(f"L0H3 by the previous image's class, {same_position=}:", result.to_frame().round(2), result.baselines)
 
 
 def gpt2(rounds: int) -> None:

@@ -168,6 +168,7 @@ PROBES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBES)
 @settings(max_examples=5)
 @given(data=st.data(), batch_size=st.integers(1, 4))

@@ -107,7 +107,7 @@ def _inches(result: Cells, names: list[str]) -> tuple[float, float]:
 
 
 def _label(result: Cells) -> str:
-    return result.quantity + (f" ({result.episodes:,} episodes)" if result.episodes else "")
+    return result.quantity + (f" ({result.episodes:,} episodes)" if result.episodes > 1 else "")
 
 
 def _draw_heatmap(ax: Axes, result: Cells, limit: float | None, lines: Cells | None = None) -> None:

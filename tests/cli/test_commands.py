@@ -60,9 +60,9 @@ assert not {"torch", "numpy", "pandas", "matplotlib"} & sys.modules.keys()
         ("attribute --by position", "position"),
         ("attribute --by lens", "layers run"),
         ("attribute --by token --ig-steps 8", "convergence error"),
-        ("explain", "Verdict"),
-        ("repair --retrained omniglot-zipf-2l", "retrain"),
-        ("circuit --out circuit.pdf --max-edges 10", "a random circuit"),
+        pytest.param("explain", "Verdict", marks=pytest.mark.slow),
+        pytest.param("repair --retrained omniglot-zipf-2l", "retrain", marks=pytest.mark.slow),
+        pytest.param("circuit --out circuit.pdf --max-edges 10", "a random circuit", marks=pytest.mark.slow),
     ],
 )
 def test_a_command_prints_text(call, line, shown):
@@ -78,6 +78,7 @@ def test_a_command_prints_only_json(call, tmp_path, smoke_run, name):
     assert name == "evaluate" or (tmp_path / content["figure"]).stat().st_size > 1000
 
 
+@pytest.mark.slow
 def test_pixel_attribution(call, smoke_run):
     status, text, _ = call(
         "attribute", "--by", "pixel", "--checkpoint", smoke_run, "--data", "glyphs", "--ig-steps", 2, "--episodes", 2

@@ -78,6 +78,7 @@ def test_the_transformer_s_logits_and_gradients(target, shape):
     assert_same_gradients(model, reference, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"batch_size": 5, "freeze": "W_E,L0H1"}], ids=["paper", "odd"])
 def test_a_compiled_run_follows_the_plain_one(settings):
     config = PRESETS["paper-28"].override(SMALL | settings)

@@ -75,6 +75,7 @@ def lstm_run(tmp_path_factory):
     return start(config, tmp_path_factory.mktemp("runs") / "lstm", Options(device="cpu")).path
 
 
+@pytest.mark.slow
 def test_a_recurrent_run_learns_and_can_be_evaluated(lstm_run, call):
     model = mechicl.load(lstm_run, data="glyphs")
     batch = mechicl.sample_episodes(model, "bursty", 256)

@@ -88,6 +88,7 @@ OPERATIONS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.sampled_from(["frozen", "joint", "noisy"]), st.lists(st.sampled_from(OPERATIONS), max_size=3))
 def test_every_view_agrees_after_any_operations(runs, name, operations):

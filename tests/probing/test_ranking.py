@@ -36,6 +36,7 @@ def test_the_ranking_begins_with_the_planted_edges_and_they_are_stable():
     assert {arrow.get_alpha() for arrow in larger.plot().axes[0].patches} >= {1, 0.25}
 
 
+@pytest.mark.slow
 def test_learning_improves_on_its_start_and_padding_changes_nothing():
     (lm, clean, corrupt, answers), graph, _ = setting(True, True)
     start, learned = (probes.rank_edges(lm, clean, corrupt, answers, graph, updates=n, held_out=0) for n in (0, 60))

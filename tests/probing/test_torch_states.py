@@ -38,6 +38,7 @@ def arguments(trained):
     return mechicl.sample_pairs(trained, "swap-labels", 2, label_ranks=(12_600, 12_700)).arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBES)
 @settings(max_examples=4)
 @given(st.permutations(MODES), st.sampled_from([torch.uint8, torch.int16, torch.int32]))

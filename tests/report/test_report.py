@@ -49,12 +49,14 @@ def pictures(page):
     return page.evaluate("[...document.querySelectorAll('#tokens img')].map(each => each.src)")
 
 
+@pytest.mark.slow
 def test_the_page_has_every_section_and_its_tables(written):
     page = written.read_text("utf-8")
     assert all(f'id="{section}"' in page for section in ("evidence", "forecast", "repairs"))
     assert page.count("<thead>") == 9 and page.count("<h3>When") == 2 and "<td>V-composition</td>" in page
 
 
+@pytest.mark.slow
 def test_the_viewer_shows_the_model_s_own_numbers(browse, written):
     page = browse(written)
     reference = Reference(mechicl.load("omniglot-zipf-2l"), seed=0)
@@ -73,6 +75,7 @@ def test_the_viewer_shows_the_model_s_own_numbers(browse, written):
     assert sum(map(float, votes[:5])) == pytest.approx(float(logit), abs=0.3)
 
 
+@pytest.mark.slow
 def test_it_opens_on_the_finding_and_on_a_failure_with_marked_stand_ins(browse, written):
     page = browse(written)
     assert page.locator("#finding svg").count() == 1 and "logits short" in page.inner_text("#findings")
@@ -83,6 +86,7 @@ def test_it_opens_on_the_finding_and_on_a_failure_with_marked_stand_ins(browse, 
     assert "--checkpoint omniglot-zipf-2l --data omniglot" in page.inner_text("#stand-ins")
 
 
+@pytest.mark.slow
 def test_one_quantity_has_one_value(browse, written):
     page = browse(written)
     band, *quoted = re.search(
@@ -99,6 +103,7 @@ def test_one_quantity_has_one_value(browse, written):
     assert [float(row[0].split()[0]) for row in logits.values()] == pytest.approx(sums, abs=0.061)
 
 
+@pytest.mark.slow
 def test_back_returns_to_the_episode_that_was_shown(browse, written):
     page = browse(written)
     page.select_option("#episode", index=4)
@@ -117,6 +122,7 @@ def test_back_returns_to_the_episode_that_was_shown(browse, written):
     assert shown(page) == chosen
 
 
+@pytest.mark.slow
 def test_focus_is_not_selection_and_zero_has_no_sign(browse, written):
     page = browse(written)
     page.locator("#head").focus()
@@ -136,6 +142,7 @@ def test_focus_is_not_selection_and_zero_has_no_sign(browse, written):
         assert not re.search(r"[-−]0\.0+\b", text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", WIDTHS)
 def test_the_charts_can_be_read(browse, written, width):
     page = browse(written)
@@ -185,6 +192,7 @@ def test_a_damaged_copy_of_omniglot_costs_only_the_pictures(call, tmp_path, monk
     assert (code, json.loads(out)["pictures"]) == (0, False) and "images_background.zip" in err
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_omniglot_s_pictures_need_no_flag(browse, omniglot, written, tmp_path, monkeypatch):
     page = browse(written)

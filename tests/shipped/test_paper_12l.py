@@ -74,6 +74,7 @@ def check_the_best_induction_head(model):
     assert score.values.item() == pytest.approx(0.45, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check",
     [

@@ -18,6 +18,7 @@ def trained():
     return mechicl.load("omniglot-zipf-2l")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("episodes", [1, 6])
 def test_a_handful_of_episodes_gives_no_verdict(trained, episodes):
     explanation = mechicl.explain_failure(trained, episodes)

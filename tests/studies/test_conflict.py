@@ -88,6 +88,7 @@ def test_the_command_takes_any_checkpoint_and_leaves_its_gradients_alone(tiny, c
     assert sum(each["value"] for each in found["presence"][0]["outcomes"].values()) == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["patch", "circuit"])
 def test_the_commands_of_pairs_take_a_conflict(call, command):
     flags = "--checkpoint", "omniglot-zipf-2l", "--counterfactual", "conflict", "--label-ranks", 800, 1200

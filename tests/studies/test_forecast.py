@@ -61,6 +61,7 @@ def test_the_forecast_runs_a_few_hundred_episodes_and_ignores_weight_processing(
     assert change.max() < 0.02 and change.median() < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"mlp_width": 0, "layers": 1}, {"labels_per_class": 2, "pairs": 2}])
 def test_every_analysis_takes_any_shape(tiny, settings):
     model = tiny(snapshots=2, **settings)
@@ -110,6 +111,7 @@ def test_the_repair_is_saved_as_a_checkpoint_that_differs_only_in_its_output_lay
     assert status == 2 and "never overwritten" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "key"), [("--forecast", "measured"), ("--training", "gradients")])
 def test_explain_s_other_modes(call, smoke_run, flag, key):
     found = json.loads(call("explain", "--checkpoint", smoke_run, "--episodes", 8, flag, "--json")[1])

@@ -71,6 +71,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_one_planted_fault_gets_one_verdict(model, name):
     FAULTS[name](model)

@@ -59,6 +59,7 @@ def test_a_circuit_can_be_found_on_one_episode(trained):
     assert probes.patch_edges(trained, *pairs.arguments, circuit.graph, {"found": circuit.mask}).values > 0.89
 
 
+@pytest.mark.slow
 def test_the_command_predicts_and_runs_every_probe(call, written, tmp_path):
     flags = [written, "--checkpoint", "omniglot-zipf-2l"]
     assert "picks löop" in call("predict", *flags)[1]

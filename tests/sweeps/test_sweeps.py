@@ -84,6 +84,7 @@ def long_sweep(tmp_path, steps, *flags):
     return process, RunFolder(metrics.parent)
 
 
+@pytest.mark.slow
 @jobs_in_process()
 def test_ctrl_c_saves_the_runs_and_the_same_command_goes_on(tmp_path, call):
     process, folder = long_sweep(tmp_path, 250, "--batch-size", "8", "--eval-episodes", "8")

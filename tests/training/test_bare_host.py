@@ -33,6 +33,7 @@ main("--preset paper".split())
 """
 
 
+@pytest.mark.slow
 def test_training_pauses_resumes_and_draws_its_figure(bare, tmp_path):
     bare["PYTHONPATH"] += os.pathsep + str(gpu.ROOT)
     done = subprocess.run([sys.executable, "-c", COMMANDS], cwd=tmp_path, env=bare, capture_output=True, text=True)

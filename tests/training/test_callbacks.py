@@ -89,6 +89,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fails_at", "saved", "error"),
     [

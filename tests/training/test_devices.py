@@ -95,6 +95,7 @@ def weights_after(training, steps):
     return training.network.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [AssertionError(), torch._dynamo.exc.FailOnRecompileLimitHit("limit reached")])
 def test_any_failure_to_compile_falls_back_to_the_plain_step(error, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: mock.Mock(side_effect=error))

@@ -73,6 +73,7 @@ def fail_write(monkeypatch, number, error):
     return writes
 
 
+@pytest.mark.slow
 def test_death_in_any_write_costs_nothing(tmp_path, monkeypatch):
     config = SMALL.override({"steps": 12, "eval_every": 4})
     writes = fail_write(monkeypatch, 0, None)
@@ -87,6 +88,7 @@ def test_death_in_any_write_costs_nothing(tmp_path, monkeypatch):
         assert_close(outcome(folder.path), expected, **EXACT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"joint": True}, {"noise": 0.3, "exemplars": 1}])
 def test_runs_on_pixels_resume_exactly_too(tmp_path, monkeypatch, settings):
     config = SMALL.override({"steps": 10, "eval_every": 5} | settings)

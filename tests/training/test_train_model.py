@@ -78,6 +78,7 @@ def test_a_sweep_refuses_a_source_that_has_changed(tiny, plain, tmp_path):
         fit_to_data(runs, store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [{}, {"joint": True}, {"architecture": "rnn"}], ids=str)
 def test_a_run_starts_from_a_checkpoint_s_weights_and_settings_and_outlives_it(tiny, tmp_path, recipe):
     source = tiny(tmp_path / "source", **recipe)

@@ -152,6 +152,7 @@ def test_bf16_learns_a_small_task_as_well():
     assert rows[1]["iwl_common_full"] > max(0.7, rows[0]["iwl_common_full"] - 0.05)
 
 
+@pytest.mark.slow
 def test_bf16_follows_fp32():
     config = SMOKE.override({"joint": True, "batch_size": 8, "eval_episodes": 2})
     images = RunInputs(config).prepare(CPU)
