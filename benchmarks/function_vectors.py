@@ -46,6 +46,7 @@ def main() -> None:
             print(f"heads {vector.heads}, of which {len(induction.intersection(vector.heads))} are induction heads")
             accuracy = vector.accuracy
             print(f"accuracy on {accuracy.episodes} inputs, {accuracy.baselines['intact']:.2f} without a vector")
+            print(f"and {accuracy.baselines['with examples']:.2f} with examples")
             print(accuracy.to_frame().round(2).to_string(index=False), flush=True)
 
 

@@ -27,9 +27,14 @@ def write_json(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
         text = json.dumps(content, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise ProbeError(f"This cannot be saved as JSON ({error}): label axes with text or finite numbers.") from error
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path = path.resolve()
-    with TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-        whole = Path(scratch, path.name)
-        whole.write_text(text + "\n", encoding="utf-8")
-        whole.replace(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path = path.resolve()
+        with TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+            whole = Path(scratch, path.name)
+            whole.write_text(text + "\n", encoding="utf-8")
+            whole.replace(path)
+    except OSError as error:
+        raise ProbeError(
+            f"Cannot save as {path} ({error.strerror}): give a file in a folder that you can write to."
+        ) from error

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -65,6 +66,7 @@ def read_task_file(path: str | os.PathLike[str], columns: Mapping[str, str] | No
             found = {name: [] for name in layout}
         for name, column in found.items():
             column.append(_checked_cell(cells.get(names[name]), f"{path}, {place},", names[name]))
+        _trim_answers(found, f"{path}, {place},")
     if not found:
         raise ProbeError(f"{path} has no rows: give one for each pair or prompt.")
     return found
@@ -94,10 +96,21 @@ def _layout_of(header: list[str], layouts: list[dict[str, str]]) -> dict[str, st
 
 
 def _refuse_columns(path: Path, header: list[str]) -> dict[str, str]:
+    whole_prompts = set(map(_plain, header)) & set(TEXTS)
+    example = "corrupt=corrupted right=label" if whole_prompts else "input=country output=capital"
     raise ProbeError(
         f"{path} has the columns {header!r:.200}, and a task needs input and output, or clean, corrupt, right and "
-        "wrong: name them so in its first row, or map them, as with --columns input=country output=capital."
+        f"perhaps wrong: name them so in its first row, or map them, as with --columns {example} (in Python, "
+        "Task.from_file takes columns)."
     )
+
+
+def _trim_answers(found: dict[str, list[str]], place: str) -> None:
+    """Of the last row. A space after an answer does not show in a spreadsheet, and would be scored as a token."""
+    for name in found.keys() & {"right", "wrong"}:
+        found[name][-1] = found[name][-1].rstrip()
+    if "wrong" in found and found["right"][-1] == found["wrong"][-1]:
+        raise ProbeError(f"{place} has {found['right'][-1]!r:.40} as both right and wrong: give another wrong answer.")
 
 
 def _checked_cell(cell: Any, place: str, column: str) -> str:
@@ -112,7 +125,10 @@ def _checked_cell(cell: Any, place: str, column: str) -> str:
 def _json_rows(path: Path, text: str) -> Rows:
     """Numbers stay as they are written."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str)
-    is_list = text.lstrip().startswith("[") and path.suffix.lower() == ".json"
+    first_line = text.lstrip().partition("\n")[0].rstrip()
+    if first_line == "{":
+        raise ProbeError(f'{path} holds an object over several lines: write a list, [{{"input": ..., "output": ...}}].')
+    is_list = first_line.startswith("[") and path.suffix.lower() == ".json"
     for number, line in [(1, text)] if is_list else enumerate(text.split("\n"), start=1):
         try:
             if is_list:
@@ -149,7 +165,7 @@ def _table_rows(path: Path, text: str, layouts: list[dict[str, str]]) -> Rows:
     except csv.Error as error:
         raise ProbeError(f"{path}, line {start + 1}, is no valid row ({error}): check its quotes.") from error
     if text.strip():
-        _refuse_columns(path, [text.strip().partition("\n")[0]])
+        _refuse_columns(path, re.split(r"[,;\t|]", text.strip().partition("\n")[0]))
 
 
 def _by_column(header: list[str], cells: list[str], place: str) -> dict[str, str]:

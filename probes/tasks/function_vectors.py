@@ -27,7 +27,8 @@ from probes.core.running import watch
 from probes.core.saving import Origin, save
 from probes.core.sites import SITES, Cell, head_names
 from probes.directions import checked_strengths, steer
-from probes.tasks.spans import opening_tokens
+from probes.lens import logit_lens
+from probes.tasks.spans import encode, opening_tokens
 from probes.tasks.task import Task
 
 _METHODS = ("heads", "mean difference")
@@ -44,8 +45,8 @@ class FunctionVector:
         vector: The direction, ``[d_model]``.
         hook: Where it is added, at a prompt's last token.
         strength: The multiple of it that is added.
-        opening: The text that goes before a prompt without examples, where the tokenizer puts none: its BOS token, or
-            a line break. A model makes little use of the word in a text's first position.
+        opening: The text that goes before a prompt without examples. It has a BOS token or a line break, unless the
+            tokenizer adds one, and then a space, if that gives the inputs fewer tokens.
         method: ``heads`` or ``mean difference``.
         heads: The heads of the largest indirect effects, in order.
         effects: Each head's indirect effect: what the answer's first token gains in log-probability on a counterfactual
@@ -53,7 +54,8 @@ class FunctionVector:
         sweep: The answer's log-probability by method, layer and strength, on the held-out inputs that they were chosen
             on. Each method has a random vector of its norm beside it.
         accuracy: The share of wholly right answers on other held-out inputs, with each method at its best layer and
-            strength, and with the mean of five random vectors there. The baseline ``intact`` is without a vector.
+            strength, and with the mean of five random vectors there. The baseline ``intact`` is without a vector,
+            and ``with examples`` has the task's examples in its place.
         origin: The model's name and the seeds, as in a `Result`.
 
     Examples:
@@ -109,7 +111,8 @@ def function_vector(
         method: ``heads`` sums the mean outputs of the heads with the largest indirect effects (Todd et al., 2024).
             ``mean difference`` is the mean stream with the examples less that without. ``best`` tries both.
         heads: How many heads to sum, if the model has so many.
-        layers: The layers after which to try the vector. By default, all.
+        layers: The layers after which to try the vector. By default, all but the last, after which a vector
+            could only shift the logits.
         strengths: The multiples of it to try.
 
     Returns:
@@ -123,6 +126,8 @@ def function_vector(
         raise ProbeError(f"task is {describe(task)}: make one with probes.Task.few_shot.")
     check_choice("method", method, ("best", *_METHODS))
     check_count("heads", heads)
+    if layers is None:
+        layers = range(max(1, model.cfg.n_layers - 1))
     tried = sorted(checked_indices("layer", layers, model.cfg.n_layers))
     sizes = checked_strengths(strengths)
     methods = _METHODS if method == "best" else (method,)
@@ -158,18 +163,24 @@ def function_vector(
         test = steered(parts.tested_on, hook, vector, size, metric="accuracy", random_controls=_CONTROLS)
         tests.append(test.select(strength=size))
     accuracy = _stacked(tests, 0, {"method": list(methods), "vector": ["found", "random"]})
+    with_examples = logit_lens(model, parts.with_examples, metric="accuracy").values[-1]
+    accuracy = replace(accuracy, baselines=accuracy.baselines | {"with examples": with_examples})
     best = methods[int(sweep.values[: len(methods)].flatten(1).amax(dim=1).argmax())]
     names = [head_names(model)[index] for index in best_heads]
     return FunctionVector(*choices[best], parts.opening, best, names, effects, sweep, accuracy, {"seed": task.seed})
 
 
 class _Parts(NamedTuple):
-    """Prompts that show the task, the same ones where they do not, and two such sets with other inputs."""
+    """Prompts that show the task, the same ones where they do not, and two such sets with other inputs.
+
+    ``with_examples`` has the inputs of ``tested_on``, in prompts that show the task.
+    """
 
     shown: Task
     bare: Task
     chosen_on: Task
     tested_on: Task
+    with_examples: Task
     opening: str = ""
 
 
@@ -180,7 +191,9 @@ def _split(model: Model, task: Task) -> _Parts:
         if len(task) < 4:
             raise ProbeError("A function vector is tested on prompts that are held out: give 4 or more.")
         rows = rng.sample(range(len(task)), len(task))
-        return _Parts(task[rows[::2]], *(task[part].reversed() for part in (rows[::2], rows[1::4], rows[3::4])))
+        shown = task[rows[::2]]
+        tested = task[rows[3::4]]
+        return _Parts(shown, shown.reversed(), task[rows[1::4]].reversed(), tested.reversed(), tested)
     outputs = dict(recipe.pairs)
     count = min(len(outputs) // 2, len(outputs) - recipe.shots - 2, _MOST_HELD_OUT)
     if count < 2 or not recipe.shots:
@@ -191,12 +204,26 @@ def _split(model: Model, task: Task) -> _Parts:
     held = {word: outputs[word] for word in rng.sample(list(outputs), count)}
     seen = [pair for pair in recipe.pairs if pair[0] not in held]
     draw = partial(Task.few_shot, model, seen, recipe.shots, len(task), seed, template=recipe.template)
-    opening = "" if opening_tokens(task.tokenizer) else task.tokenizer.bos_token or "\n"
-    prompts = [[("start", opening), *recipe.pieces([], word)] for word in held]
-    unseen = Task.from_text(model, prompts, prompts, held.values(), space=False)
     bare = draw(counterfactual="zero-shot")
+    opening = _opening(task.tokenizer, bare.corrupt)
     queries = [opening + query for query in bare.corrupt]
-    return _Parts(draw(), Task.from_text(model, queries, queries, bare.right), unseen[::2], unseen[1::2], opening)
+    prompts = [[("start", opening), *recipe.pieces([], word)] for word in held]
+    taught = [recipe.pieces(rng.sample(seen, recipe.shots), word) for word in held]
+    unseen = Task.from_text(model, prompts, taught, held.values(), space=False)
+    return _Parts(
+        shown=draw(),
+        bare=Task.from_text(model, queries, queries, bare.right),
+        chosen_on=unseen[::2],
+        tested_on=unseen[1::2],
+        with_examples=unseen[1::2].reversed(),
+        opening=opening,
+    )
+
+
+def _opening(tokenizer: Any, queries: list[str]) -> str:
+    """A model makes little use of a text's first token, and knows a word best as it is spelled after a space."""
+    start = "" if opening_tokens(tokenizer) else tokenizer.bos_token or "\n"
+    return min(start, start + " ", key=lambda opening: sum(len(encode(tokenizer, opening + each)) for each in queries))
 
 
 def _means(model: Model, task: Task) -> dict[str, Float[Tensor, "layer unit width"]]:

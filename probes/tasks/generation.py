@@ -35,7 +35,7 @@ def generate(
     Args:
         prompts: Strings.
         steer: A `FunctionVector`, which is added at its hook, at each prompt's last token. Its ``opening`` goes before
-            the prompt.
+            the prompt, and spaces that end the prompt are left to the answer.
         edits: Pairs of a hook's name and a function from its activation to a replacement, as for `record`. They see
             prompts of one length at a time, without padding.
         max_new_tokens: The most tokens to add, within what the model can read.
@@ -48,11 +48,7 @@ def generate(
     """
     tokenizer = tokenizer_of(model)
     texts = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
-    opening = steer.opening if isinstance(steer, FunctionVector) else ""
-    rows = [
-        encode(tokenizer, opening + text.removeprefix(opening)) if isinstance(text, str) and text else []
-        for text in texts
-    ]
+    rows = [encode(tokenizer, _as_steered(text, steer)) if isinstance(text, str) and text else [] for text in texts]
     if not rows or not all(rows):
         raise ProbeError("Each prompt is a string with some text: give a list of them, such as ['Kenya:'].")
     check_count("max_new_tokens", max_new_tokens, most=max(1, model.cfg.n_ctx + 1 - max(map(len, rows))))
@@ -83,6 +79,14 @@ def generate(
             after = tokenizer.decode(rows[row] + new[:end])
             found[row] = after.removeprefix(before) if after.startswith(before) else tokenizer.decode(new[:end])
     return found
+
+
+def _as_steered(text: str, steer: FunctionVector | None) -> str:
+    """Spelled like the prompts that the vector was tested on."""
+    if not isinstance(steer, FunctionVector):
+        return text
+    text = text.removeprefix(steer.opening.rstrip(" ")).rstrip(" ")
+    return steer.opening + (text.lstrip(" ") if steer.opening.endswith(" ") else text)
 
 
 def _check_vector(prompts: Prompts, steer: FunctionVector) -> None:

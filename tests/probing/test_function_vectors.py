@@ -38,6 +38,28 @@ def test_held_out_inputs_are_in_no_prompt_that_the_vector_comes_from(lm, task):
     assert not any(query in prompt for query in held for prompt in parts.shown.clean + parts.shown.corrupt)
 
 
+def test_a_prompt_opens_with_a_space_if_that_keeps_its_word_whole(lm, vector):
+    pairs = [(word, word[0]) for word in ("New", "Rome", "Lima", "Oslo", "Delhi", "York")]
+    parts = _split(lm, probes.Task.few_shot(lm, pairs, shots=1, n=2))
+    assert parts.opening == "<s> "
+    assert parts.tested_on.tokens.shape[1] == parts.bare.tokens.shape[1] == 3
+
+    embedded = []
+    edits = [("hook_embed", embedded.append)]
+    steer = replace(vector, opening=parts.opening)
+    for prompt in ("Rome:", " Rome:", "Rome: ", "<s>Rome:", "<s> Rome:"):
+        probes.generate(lm, prompt, steer=steer, edits=edits, max_new_tokens=1)
+        assert_close(embedded[-1][0], lm.W_E[lm.tokenizer.encode("<s> Rome:")])
+
+
+def test_the_vector_is_compared_with_examples_on_the_same_inputs(lm, task, vector):
+    parts = _split(lm, task)
+    for taught, bare in zip(parts.with_examples.clean, parts.tested_on.clean, strict=True):
+        *examples, query = taught.split("\n")
+        assert len(examples) == 2 and "<s>" + query == bare
+    assert vector.accuracy.baselines.keys() == {"intact", "with examples"}
+
+
 def test_an_indirect_effect_is_that_of_the_head_s_mean(lm, task, vector):
     shown = _split(lm, task).shown
     hook = "blocks.0.attn.hook_z"
@@ -70,6 +92,9 @@ def test_the_best_of_the_sweep_is_chosen(lm, task, vector):
     chosen_on = _split(lm, task).chosen_on
     again = probes.steer(lm, chosen_on, vector.hook, vector.vector, vector.strength, metric="log_prob")
     assert_close(again.values[0, 0], vector.sweep.values[:2].max())
+    assert vector.sweep.axes["layer"] == [0]
+    both = probes.function_vector(lm, task, method="mean difference", layers=[0, 1], strengths=1)
+    assert both.hook == f"blocks.{int(both.sweep.values[0].argmax())}.hook_resid_post"
     assert vector.accuracy.axes == {"method": ["heads", "mean difference"], "vector": ["found", "random"]}
 
 
@@ -105,3 +130,5 @@ def test_a_vector_comes_back_from_its_file(vector, tmp_path):
     assert (loaded.hook, loaded.strength, loaded.heads) == (vector.hook, vector.strength, vector.heads)
     assert loaded.opening == "<s>"
     assert loaded.origin == {"model": "external", "seed": 4}
+    with pytest.raises(probes.ProbeError, match="Cannot save"):
+        vector.save(tmp_path / "vector.json" / "vector.json")

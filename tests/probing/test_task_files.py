@@ -31,7 +31,7 @@ def test_a_file_as_it_is_really_saved_gives_its_words(tmp_path, name, text):
 
 
 def test_other_names_are_mapped_and_answers_keep_their_spaces(tmp_path):
-    found = read(tmp_path, "a.csv", "clean,corrupted,Label\na,b, c\n", {"corrupt": "corrupted", "right": "label"})
+    found = read(tmp_path, "a.csv", "clean,corrupted,Label\na,b, c \n", {"corrupt": "corrupted", "right": "label"})
     assert found == {"clean": ["a"], "corrupt": ["b"], "right": [" c"]}
     assert read(tmp_path, "a.csv", "clean, corrupt, right\na, b, c\n")["corrupt"] == ["b"]
     assert read(tmp_path, "a.jsonl", '{"input": 1.50, "output": 3}') == {"input": ["1.50"], "output": ["3"]}
@@ -43,7 +43,10 @@ def test_other_names_are_mapped_and_answers_keep_their_spaces(tmp_path):
         ("a.csv", CSV + "x,\n", "line 5, has no output"),
         ("a.csv", CSV + "x,Washington, D.C.\n", "line 5, has more cells"),
         ("a.csv", CSV + 'x,"y\nz,w\n', "line 5, is no valid row"),
-        ("a.csv", "country,capital\na,b\n", "country,capital.*--columns"),
+        ("a.csv", "country,capital\na,b\n", "'country', 'capital'.*--columns input="),
+        ("a.csv", "clean,corrupted,correct_idx\na,b,c\n", "--columns corrupt="),
+        ("a.csv", "clean,corrupt,right,wrong\na,b,c,d\n\na,b,c,c\n", "line 4, has 'c' as both"),
+        ("a.json", '{\n "input": ["a"],\n "output": ["b"]\n}', "write a list"),
         ("a.csv", "input,output,input\na,b,c\n", "two columns"),
         ("a.csv", "input,output\n", "no rows"),
         ("a.csv", CSV.encode("cp1252"), "UTF-8"),
