@@ -48,7 +48,7 @@ class _WithGain(Tensor):
         reads = is_product and sum(isinstance(each, Tensor) for each in tree_leaves(args)) > 1
         return result.as_subclass(cls) if type(result) is Tensor and not reads else result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -151,6 +151,8 @@ def test_the_examples_run(path, readers_folder, brief_training, unchecked, call,
         monkeypatch.setattr(probes, "load_model", lambda name: lm)
         (readers_folder / "capitals.csv").write_text("\n".join(map(",".join, [("input", "output"), *PAIRS])))
         examples = [each.replace("n=64", "n=4").replace("updates=600", "updates=2") for each in examples]
+        # Random weights answer a prompt and its counterfactual alike, which leaves nothing to normalise by.
+        examples = [each.replace(", normalize=True", "") for each in examples]
     else:
         for model in re.findall(r'load_model\("(.*?)"', "".join(examples)):
             fetch(model)
