@@ -7,6 +7,7 @@ from mechicl.studies.accuracy.study import accuracy
 from mechicl.task.evaluations import Evaluation
 from mechicl.task.images.download import OMNIGLOT_HASHES
 from mechicl.task.images.files import read_characters
+from mechicl.task.images.reading import Reading
 from mechicl.task.kinds import KINDS
 
 NAMES = {"omniglot-zipf": (12, 1.0), "omniglot-zipf-2l": (2, 1.0), "omniglot-uniform": (12, 0.0)}
@@ -86,4 +87,5 @@ def test_the_table_is_the_shipped_encoder_s_view_of_real_omniglot(omniglot, name
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OMNIGLOT_HASHES)
 def test_the_pinned_hashes_are_real_omniglot_s(omniglot, name):
-    assert read_characters(omniglot / name, 1, 1, "dark", 2).fingerprint == OMNIGLOT_HASHES[name]
+    as_they_are = Reading(stretch=False, drop_copies=False)
+    assert read_characters(omniglot / name, 1, 1, "dark", as_they_are).fingerprint == OMNIGLOT_HASHES[name]

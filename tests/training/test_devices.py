@@ -73,7 +73,7 @@ def test_the_step_compiles_as_one_graph_with_the_eager_gradients(recipe, uncheck
     network = training.network
     batch = training.sampler.mixture(4, torch.Generator(), 0.9)
     images = network.fetch(batch.tokens, torch.Generator())
-    for loss in (network.loss, torch.compile(network.loss, fullgraph=True, backend="aot_eager")):
+    for loss in (network.loss, torch.compile(network.loss, fullgraph=True, dynamic=False, backend="aot_eager")):
         gradients.append(
             torch.autograd.grad(loss(images, batch.labels), [p for p in network.parameters() if p.requires_grad])
         )
