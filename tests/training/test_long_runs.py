@@ -116,13 +116,13 @@ def test_a_signal_saves_the_step_that_it_falls_in(tmp_path, alone, number):
 
 
 @pytest.mark.slow
-def test_real_signals_and_a_second_writer(tmp_path, command, call):
+def test_real_signals_and_a_second_writer(tmp_path, command):
     flags = ["--device", "cpu", "--save-every", "9"]
     settings = ["--preset", "smoke", "--steps", "400", "--batch-size", "8", "--eval-episodes", "8"]
-    assert call("train", *flags, *settings, "--out", "alone")[0] == 0
+    assert command("train", *flags, *settings, "--out", "alone").returncode == 0
     folder = RunFolder(tmp_path / "cut")
     arguments = [*settings, "--out", "cut"]
-    for number, rows in [(signal.SIGKILL, 2), (signal.SIGINT, 6)]:
+    for number, rows in [(signal.SIGKILL, 2), (signal.SIGINT, 6), (signal.SIGTERM, 10)]:
         argv = [sys.executable, "-m", "mechicl.train", *flags, *arguments]
         with subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
             while not folder.metrics_file.exists() or len(folder.read_metrics()) < rows:
