@@ -4,6 +4,7 @@ A trial on a few prompts cannot find a part that acts only on other prompts. So 
 modules themselves, and whatever is not known counts as changing the model.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from probes.core.checks import Model, ProbeError
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _WIRING = (
+    "transformer_lens.model_bridge.component_setup",
     "transformer_lens.model_bridge.generalized_components.",
     "transformer_lens.model_bridge.supported_architectures.",
     "transformers.",
@@ -67,7 +69,7 @@ def is_hooked(module: nn.Module) -> bool:
 def _is_wiring(function: object) -> bool:
     """By where its code was written, since a wrapper may take on the name of what it wraps."""
     written_in = getattr(getattr(function, "func", function), "__globals__", {})
-    return written_in.get("__name__", "").startswith(_WIRING)
+    return str(written_in.get("__name__")).startswith(_WIRING)
 
 
 def has_global_hooks() -> bool:
@@ -185,7 +187,7 @@ def without_hooks(model: Model) -> Iterator[None]:
     try:
         for point in points:
             wiring = {handle.hook.id for handle in point.fwd_hooks if _is_wiring(handle.user_hook)}
-            point._forward_hooks = {key: hook for key, hook in taken[point].items() if key in wiring}
+            point._forward_hooks = OrderedDict(item for item in taken[point].items() if item[0] in wiring)
         yield
     finally:
         for point, hooks in taken.items():

@@ -144,7 +144,7 @@ from mechicl.training.trainer import Trainer
 trainer = Trainer(*read_matching(RunFolder.find(sys.argv[1])), torch.device("cpu"))
 network, batch = trainer.network, trainer.draw(0)[:4]
 inputs = network.fetch(batch.tokens, torch.Generator()), batch.labels, batch.classes
-torch.testing.assert_close(torch.compile(network.loss, fullgraph=True, dynamic=False, backend="eager")(*inputs), network.loss(*inputs))
+torch.testing.assert_close(torch.compile(network.loss, fullgraph=True, backend="eager")(*inputs), network.loss(*inputs))
 """
 
 
