@@ -79,13 +79,9 @@ class Recurrent(nn.Module):
 
     def states(self, vectors: Float[Tensor, "n pos d_model"]) -> Float[Tensor, "n pos width"]:
         # cuDNN's cells autocast to float16 whatever type is asked for, and without loss scaling that underflows.
-        with torch.autocast("cuda", enabled=False):
-            inputs = vectors + self.W_pos[: vectors.shape[1]]
-        if not (inputs.is_cpu and torch.is_autocast_enabled("cpu")):
-            return self.cells(inputs)[0]
-        # On a CPU without bfloat16 instructions, PyTorch has no LSTM of that type.
-        with torch.autocast("cpu", enabled=False):
-            return self.cells(inputs.float())[0]
+        # And a CPU without bfloat16 instructions has no LSTM of that type.
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            return self.cells(vectors + self.W_pos[: vectors.shape[1]])[0]
 
     def logits(self, states: Float[Tensor, "*shape width"]) -> Float[Tensor, "*shape label"]:
         normed = F.layer_norm(self.project(states), self.w_final.shape, self.w_final, self.b_final, EPS)
