@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -207,6 +208,10 @@ def test_omniglot_s_pictures_need_no_flag(browse, omniglot, written, tmp_path, m
 
 
 @pytest.mark.slow
-def test_a_model_that_has_no_forecast_still_has_a_report(tmp_path):
+def test_a_model_that_has_no_forecast_still_has_a_report(tmp_path, monkeypatch):
+    # Its two searches take minutes, and have no part in this.
+    monkeypatch.setattr(
+        "mechicl.report.overview.study_circuit", mock.Mock(side_effect=probes.ProbeError("Not searched."))
+    )
     page = report(tmp_path / "r.html", "--checkpoint", "omniglot-paper-12l", "--episodes", 64).read_text("utf-8")
     assert 'id="evidence"' in page and 'id="repairs"' in page and 'id="forecast"' not in page
