@@ -78,13 +78,13 @@ function drawPredictions(episode, head) {
     const cells = [
       `${each.label} (${STANDINGS[standing(episode, each.label)]})`,
       fixed(each.probability, 2),
-      ...[each.logit, ...each.parts, each.heads[head]].map((logit) => fixed(logit, 1)),
+      ...[each.logit, each.heads[head]].map((logit) => fixed(logit, 1)),
       `${data.heads[keenest]}: ${fixed(each.heads[keenest], 1)}`,
       each.rank?.toLocaleString("en") ?? "never trained",
     ];
     return row("td", cells, standing(episode, each.label));
   });
-  const columns = ["label", "probability", "logit", ...data.groups, `head ${data.heads[head]} alone`, "the head that adds most", "label's rank"];
+  const columns = ["label", "probability", "logit", `head ${data.heads[head]} alone`, "the head that adds most", "label's rank"];
   document.getElementById("predictions").replaceChildren(row("th", columns), ...rows);
 }
 
