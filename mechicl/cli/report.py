@@ -1,5 +1,7 @@
-"""Write one self-contained HTML page: a checkpoint's accuracies, circuit and selection failure."""
+"""Write one offline HTML page that explains a checkpoint's selection failure, and runs it in the browser."""
 
+import argparse
+import shlex
 from pathlib import Path
 
 from mechicl.cli.checkpoint import CheckpointParser, opened, provenance, with_pictures
@@ -21,18 +23,24 @@ def main(argv: list[str]) -> None:
 
     from mechicl.progress import say
     from mechicl.report.overview import study_model
-    from mechicl.report.page import render
-    from mechicl.report.pictures import command_for_pictures
+    from mechicl.report.page import data_flag, render
     from mechicl.runs.storage import write_bytes
 
+    flags = _flags_of_model(args)
     with opened(args) as model:
         out.parent.mkdir(parents=True, exist_ok=True)
         model, lacking = with_pictures(model, args)
         if lacking:
-            remedy = f"For the real ones: {command_for_pictures(model)}"
+            remedy = f"For the real ones: python -m mechicl.report {flags} {data_flag(model.config.data)}"
             say(f"The page will show stand-ins for the pictures. {lacking} {remedy}")
-        write_bytes(out, render(study_model(model, args.episodes, args.seed)).encode(errors="replace"))
+        write_bytes(out, render(study_model(model, args.episodes, args.seed), flags).encode(errors="replace"))
     if args.json:
         print_json(provenance(args) | {"report": str(out), "bytes": out.stat().st_size, "pictures": model.has_pixels})
     else:
         print_text(f"Saved the report as {out}. Open it in a browser; it needs no network.")
+
+
+def _flags_of_model(args: argparse.Namespace) -> str:
+    step = [] if args.step is None else ["--step", str(args.step)]
+    lifted = ["--no-clamps"] if args.no_clamps else []
+    return shlex.join(["--checkpoint", args.checkpoint, *step, *lifted])

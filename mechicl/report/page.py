@@ -1,44 +1,74 @@
 """Filling in the page."""
 
-from functools import partial
+from importlib.resources import files
 
 import jinja2
+from markupsafe import Markup
 
-from mechicl.report.charts import chart, draw_bands, svg
-from mechicl.report.overview import MOST_REPAIR_EPISODES, Overview
-from mechicl.report.pictures import command_for_pictures
-from mechicl.report.viewer import viewer_data
-from mechicl.studies.repair.result import DESCRIPTION
+from mechicl.report.charts import accuracy_chart, svg
+from mechicl.report.experiments import rates_table
+from mechicl.report.overview import Overview
 from mechicl.task.layout import band_name
 
+_STYLES = ("page", "lab", "media")
+_SCRIPTS = (
+    # The model
+    "data",
+    "transformer",
+    "encoder",
+    "strokes",
+    "tokens",
+    "interventions",
+    "check",
+    # What the reader has made of it
+    "state",
+    "history",
+    # What they see
+    "elements",
+    "pictures",
+    "answer",
+    "episode",
+    "attention",
+    "ranks",
+    "heads",
+    "patch",
+    "pad",
+    "editor",
+    "experiments",
+    "main",
+)
+"""They become one module in this order, so they share their names."""
 
-def render(overview: Overview) -> str:
+
+def render(overview: Overview, flags: str) -> str:
+    """``flags`` open this model, in the commands that the page suggests."""
     model = overview.model
     explanation = overview.explanation
-    repairs = overview.repairs
-    forecast = overview.forecast
-    worst = overview.worst
+    lab = overview.lab
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mechicl.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("mechicl.report", "html"), autoescape=True, undefined=jinja2.StrictUndefined
     )
+    evidence = [table for name, table in explanation.tables().items() if name != "accuracy"]
     return environment.get_template("report.html").render(
-        name=model.cfg.model_name,
+        overview=overview,
+        model=model,
         config=model.config,
-        steps=model.steps_trained,
-        labels=model.cfg.d_vocab,
-        episodes=overview.episodes,
-        repair_episodes=min(overview.episodes, MOST_REPAIR_EPISODES),
-        seed=overview.seed,
-        worst=worst,
+        flags=flags,
+        data_flag=data_flag(model.config.data),
         band_name=band_name,
-        accuracy=overview.accuracy.tables()["accuracy"],
-        accuracy_chart=chart(partial(draw_bands, bands=overview.bands), key_columns=2),
-        verdict=explanation.summary(),
-        diagram=svg(explanation.figure()),
-        evidence=[table for name, table in explanation.tables().items() if name != "accuracy"],
-        forecast=forecast and (" ".join(forecast.summary()), svg(forecast.figure())),
-        repairs=repairs and (" ".join(repairs.summary()), chart(repairs.draw, key_columns=2)),
-        repair_description=DESCRIPTION,
-        command_for_pictures=command_for_pictures(model),
-        viewer=viewer_data(model, overview.seed, band_name(worst.ranks) if worst and worst.ranks else None),
+        accuracy_chart=accuracy_chart(overview.bands),
+        diagram=overview.has_icl and svg(explanation.figure()),
+        tables=[overview.accuracy.tables()["accuracy"], *evidence, *([rates_table(lab.experiments)] if lab else [])],
+        styles=_joined("css", _STYLES),
+        scripts=_joined("js", _SCRIPTS),
     )
+
+
+def data_flag(data: str) -> str:
+    """What gives a page the real pictures of a model that trained on ``data``."""
+    return f"--data {'omniglot' if data == 'omniglot' else 'FOLDER_OF_ITS_IMAGES'}"
+
+
+def _joined(kind: str, names: tuple[str, ...]) -> Markup:
+    folder = files("mechicl.report") / kind
+    return Markup("\n".join((folder / f"{name}.{kind}").read_text("utf-8") for name in names))

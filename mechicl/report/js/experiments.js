@@ -1,0 +1,155 @@
+// The guided experiments. What they say of an episode comes from running it here, and their rates from experiments.py.
+// A reason is given only for an effect that this model clearly showed.
+
+// A triangle with a stroke through it, so that one click shows a drawn character before the reader draws their own.
+const FIRST_DRAWING = "34181a524e523418-1838543c";
+
+function stageState(name, when) {
+  const { tokens, off } = data.experiments[name][when];
+  return { ...START, tokens, off, experiment: name };
+}
+
+function whatHappened(name) {
+  const before = run(stageState(name, "before"));
+  const after = run(stageState(name, "after"));
+  return `In our example it answered ${answerPhrase(before)}. Then it answered ${answerPhrase(after)}.`;
+}
+
+function rateChange(name, measure) {
+  const { before, after } = data.experiments[name];
+  return `${percent(before.rates[measure].value)} before and ${percent(after.rates[measure].value)} after`;
+}
+
+const OVER_MANY = `Over ${counted(data.episodes)} such episodes`;
+
+function headStory() {
+  if (!data.experiments.head) {
+    return {
+      moral: "This model has no previous-token head to break: no head looks from a label to the picture before it.",
+    };
+  }
+  const { after, clear, control } = data.experiments.head;
+  const one = after.off.length === 1;
+  const heads = new Intl.ListFormat("en").format(after.off);
+  const others = one ? "another head of its layer" : "as many other heads of their layer";
+  const compared = control === null ? "" : ` With ${others} off instead, it is at least ${percent(control)}.`;
+  const morals = {
+    needed: `With nothing from ${one ? heads : "these heads"} to tie each label to its picture, the model is worse at telling which label to copy.`,
+    shared: `That harms the choice, but switching off ${others} harms it as much.`,
+    spare: `These episodes show no clear harm from switching off ${heads}.`,
+  };
+  const isSpecific = control === null || after.rates.two_choice.value < control;
+  return {
+    did: `We switched off ${heads}, which ${one ? "looks" : "look"} from each label to the picture before it.`,
+    saw: `${OVER_MANY}, it prefers the right label of the two in ${rateChange("head", "two_choice")}.${compared}`,
+    moral: clear ? morals[isSpecific ? "needed" : "shared"] : morals.spare,
+  };
+}
+
+const REASONS = {
+  rarest:
+    "Rare labels make this model fail. Training seldom asked for them, so they are copied weakly: " +
+    "well enough to beat one other label, but not the best of all the rest.",
+  commonest:
+    "The commonest labels make this model fail. Memory always answered for them in training, " +
+    "so they never had to be copied.",
+};
+
+function rankStory(name) {
+  const { before, after, clear } = data.experiments[name];
+  return {
+    did: `We kept the pictures, and slid both labels from ranks ${before.ranks} to ranks ${after.ranks}.`,
+    saw: `${OVER_MANY}, selection failures are ${rateChange(name, "selection_failure")}.`,
+    moral: clear ? REASONS[name] : `These episodes show no clear rise in selection failures under the ${name} labels.`,
+  };
+}
+
+function memoryStory() {
+  const { after, clear } = data.experiments.memory;
+  const memory = after.rates.other_label.value;
+  const context = after.rates.full.value;
+  const often = memory > 0.5 ? "mostly" : "sometimes";
+  return {
+    did: `We showed two characters from training under their own labels, of ranks ${after.ranks}, and then swapped the labels.`,
+    saw: `${OVER_MANY}, after the swap it follows the context in ${percent(context)}, and keeps the label from training in ${percent(memory)}.`,
+    moral: clear
+      ? `Memory ${often} overrules the context: the model gives the label that the character had in training.`
+      : "These episodes show no clear case of memory overruling the context.",
+  };
+}
+
+// Swapping the labels is the control: an answer that was copied has to change with them.
+function drawingStory(result) {
+  if (!isDrawn(state.tokens[QUERY]) || rightLabel(state.tokens) === undefined) {
+    return { moral: "To test a drawing, use it for the query and for the pictures of one label." };
+  }
+  const swapped = run({ ...state, tokens: COUNTERFACTUALS["swap-labels"].of(state.tokens) });
+  const rights = [result, swapped].filter((each) => outcomeOf(each) === "right").length;
+  const morals = [
+    "The model does not take this drawing's label from the context. Try another shape.",
+    "It is right under only one of the two labels, so the context alone does not decide here. Try another shape.",
+    "The model never saw this character, and yet it is right under either label: its answer follows the context.",
+  ];
+  return {
+    did: "The query's character is now a drawing, with slightly bent copies of it in the context. Draw your own on the pad.",
+    happened: `It answers ${answerPhrase(result)}. With the two labels swapped, it answers ${answerPhrase(swapped)}.`,
+    moral: morals[rights],
+  };
+}
+
+const STORIES = {
+  head: headStory,
+  rarest: () => rankStory("rarest"),
+  commonest: () => rankStory("commonest"),
+  memory: memoryStory,
+};
+const told = {};
+
+function stageShown() {
+  const name = state.experiment;
+  const caseOf = ({ tokens, off, patch }) => JSON.stringify([tokens, off, patch]);
+  return ["after", "before"].find((when) => data.experiments[name] && caseOf(stageState(name, when)) === caseOf(state));
+}
+
+// A story stays when the reader goes on by hand, so that the controls below it do not move.
+function storyOf(result) {
+  const name = state.experiment;
+  if (name === null) return null;
+  if (name === "draw") return drawingStory(result);
+  told[name] ??= { ...STORIES[name](), happened: data.experiments[name] && whatHappened(name) };
+  return told[name];
+}
+
+function drawExperiment(result) {
+  const story = storyOf(result);
+  const stage = stageShown();
+  for (const button of byId("experiments").children) {
+    button.setAttribute("aria-pressed", button.value === state.experiment);
+  }
+  for (const button of byId("stages").children) button.setAttribute("aria-pressed", button.value === stage);
+  byId("stages").hidden = !data.experiments[state.experiment];
+  byId("story").classList.toggle("told", story !== null);
+  byId("story").classList.toggle("past", state.experiment in data.experiments && !stage);
+  for (const part of ["did", "happened", "saw", "moral"]) write(byId(part), story?.[part] ?? "");
+}
+
+function startExperiment(name) {
+  closeEditor();
+  if (name !== "draw") {
+    change(data.experiments[name] ? stageState(name, "after") : { ...START, experiment: name });
+    return;
+  }
+  const matches = PICTURE_PLACES.filter((position) => classOf(START.tokens[position]) === classOf(START.tokens[QUERY]));
+  change({ ...START, ...withDrawing(FIRST_DRAWING, matches.reverse(), START), experiment: name });
+  byId("all-alike").checked = true;
+  openEditor(QUERY, { blank: true });
+}
+
+function setUpExperiments() {
+  for (const button of byId("experiments").children) button.onclick = () => startExperiment(button.value);
+  for (const button of byId("stages").children) {
+    button.onclick = () =>
+      change({ ...stageState(state.experiment, button.value), look: state.look, from: state.from });
+  }
+  views.push(drawExperiment);
+}

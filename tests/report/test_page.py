@@ -1,0 +1,219 @@
+"""The page of a model that fails, as a reader uses it."""
+
+import re
+
+import pytest
+import torch
+
+import mechicl
+
+pytestmark = pytest.mark.slow
+
+CHECKPOINT = "omniglot-zipf-2l"
+
+
+@pytest.fixture(scope="module")
+def written(report):
+    return report(CHECKPOINT)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return mechicl.load(CHECKPOINT).requires_grad_(False)
+
+
+@pytest.fixture
+def page(browse, written):
+    return browse(written)
+
+
+def episode(page):
+    return torch.tensor([page.evaluate("mechicl.episode()")])
+
+
+def assert_logits(page, expected):
+    """The page's logits, and the answer that it shows."""
+    torch.testing.assert_close(torch.tensor(page.evaluate("mechicl.logits()")), expected[0, -1], atol=0.01, rtol=0)
+    assert f"It answers label {expected[0, -1].argmax()} " in page.inner_text("#outcome")
+
+
+def shown(page):
+    return page.evaluate("mechicl.episode()"), page.inner_text("#outcome"), page.inner_text("#tokens")
+
+
+def swapped(tokens):
+    labels = tokens[:, 1::2]
+    result = tokens.clone()
+    result[:, 1::2] = labels.unique().sum() - labels
+    return result
+
+
+def test_its_logits_and_its_attention_are_pytorch_s(page, model):
+    for ranks in ((1, 10), (12_701, 12_800), "untrained"):
+        tokens = mechicl.sample_episodes(model, "icl", 1, seed=5, label_ranks=ranks).tokens
+        logits = torch.tensor(page.evaluate("tokens => mechicl.logits(tokens)", tokens[0].tolist()))
+        torch.testing.assert_close(logits, model(tokens)[0, -1], atol=0.01, rtol=0)
+    logits, cache = model.run_with_cache(episode(page))
+    assert_logits(page, logits)
+    assert re.search(r"tall bars on the right label.*Its strength is 0\.\d\d", page.inner_text("#about-attention"))
+    for look, position, pattern in [("L1H3", 16, cache["pattern", 1][0, 3]), ("L0", 7, cache["pattern", 0][0].mean(0))]:
+        page.select_option("#look", look)
+        page.select_option("#from", str(position))
+        weights = torch.tensor([float(text or 0) for text in page.locator(".weight").all_inner_texts()])
+        torch.testing.assert_close(weights, pattern[position], atol=0.006, rtol=0)
+    assert "is no label" in page.evaluate(
+        "() => { try { mechicl.logits(mechicl.episode().with(1, -1)) } catch (error) { return error.message } }"
+    )
+
+
+def test_a_head_that_is_off_gives_its_mean_and_a_patch_is_a_patch(page, model):
+    tokens = episode(page)
+    _, usual = model.run_with_cache(mechicl.sample_episodes(model, "icl", 256, label_ranks=(800, 1200)).tokens)
+
+    def off(z, hook):
+        z[:, :, 2] = usual[hook.name].mean(dim=0)[:, 2]
+
+    page.click("#heads [value=L0H2]")
+    with model.hooks([("blocks.0.attn.hook_z", off)]):
+        assert_logits(page, model(tokens))
+        _, other = model.run_with_cache(swapped(tokens))
+        for site, part, at, name, index in [
+            ("z", "L1H4", "query", "blocks.1.attn.hook_z", (0, -1, 4)),
+            ("pattern", "L1", "all", "blocks.1.attn.hook_pattern", (0,)),
+            ("mlp", "L0", "labels", "blocks.0.hook_mlp_out", (0, slice(1, None, 2))),
+            ("stream", "L1", "labels", "blocks.1.hook_resid_pre", (0, slice(1, None, 2))),
+        ]:
+
+            def patch(activation, hook, index=index):
+                activation[index] = other[hook.name][index]
+
+            for field, value in {"site": site, "part": part, "at": at}.items():
+                page.select_option(f"#patch-{field}", value)
+            assert_logits(page, model.run_with_hooks(tokens, fwd_hooks=[(name, patch)]))
+
+
+def test_each_experiment_says_what_the_model_did(page, model):
+    morals = {"head": "tie each label", "rarest": "Rare labels", "commonest": "commonest", "memory": "overrules"}
+    tags = {}
+    for name, moral in morals.items():
+        page.click(f"#experiments [value={name}]")
+        tags[name] = page.inner_text("#outcome-tag")
+        said = [int(each) for each in re.findall(r"answered label (\d+)", page.inner_text("#happened"))]
+        assert moral in page.inner_text("#moral") and "no clear" not in page.inner_text("#moral")
+        assert name == "head" or said[1] == model(episode(page))[0, -1].argmax()
+        page.click("#stages [value=before]")
+        assert said[0] == model(episode(page))[0, -1].argmax() and page.inner_text("#outcome-tag") == "Right"
+    assert tags["rarest"] == tags["commonest"] == "Selection failure" and tags["memory"] == "Wrong label"
+
+
+def test_one_quantity_has_one_value(page):
+    band, *quoted = re.search(r"ranks ([\d, to]+), .*? (\d+)% .*? (\d+)%", page.inner_text("#finding")).groups()
+    row = page.locator(f"tr:has-text('ICL, held-out classes'):has(td:text-is('{band}'))")
+    in_table = [float(cell.split()[0]) for cell in row.locator("td").all_text_contents()[2:4]]
+    assert in_table == pytest.approx([int(each) / 100 for each in quoted])
+    page.click("#experiments [value=commonest]")
+    failures = int(re.search(r"(\d+)% after", page.inner_text("#saw"))[1]) / 100
+    assert band == "1 to 10" and failures == pytest.approx(in_table[0] - in_table[1], abs=0.011)
+
+
+def test_a_drawing_by_mouse_or_by_keys_goes_through_the_encoder_and_the_address(page, model):
+    page.click("#experiments [value=draw]")
+    page.locator("#pad").scroll_into_view_if_needed()
+    box = page.locator("#pad").bounding_box()
+    page.mouse.move(box["x"] + 0.2 * box["width"], box["y"] + 0.2 * box["height"])
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.8 * box["width"], box["y"] + 0.2 * box["height"], steps=3)
+    page.mouse.up()
+    for key in ("Space", *["ArrowDown"] * 5, "Space"):
+        page.locator("#pad").press(key)
+    page.reload()
+    tokens = episode(page)
+    drawn = (tokens[0] >= 2**30).nonzero().flatten().tolist()
+    pixels = torch.tensor([page.evaluate("token => mechicl.pixels(token)", int(tokens[0, each])) for each in drawn])
+    assert len(pixels.unique(dim=0)) == 5
+    assert (pixels[-1, 21, 22:83] == 0).all() and (pixels[-1, 21:51, 83] == 0).all() and pixels[-1, 60:].all()
+    own = model.tokenize(pixels.float()[[0, 1, 2, 3, 4, 0, 0, 0, 0]][None], tokens[:, 1::2])
+    tokens[0, drawn] = own[0, :10:2]
+    assert_logits(page, model(tokens))
+
+
+def test_back_undoes_one_whole_change_and_an_address_holds_it(page, written):
+    slider = page.locator("#ranks input[type=range]").first
+
+    def drag():
+        slider.scroll_into_view_if_needed()
+        box = slider.bounding_box()
+        page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 10)
+        page.mouse.down()
+        page.mouse.move(box["x"] + box["width"] + 5, box["y"] + 10, steps=4)
+        page.mouse.up()
+        assert set(episode(page)[0, 1::2].tolist()) == {0, 1}
+
+    def hold_a_key():
+        for _ in range(3):
+            page.keyboard.down("ArrowLeft")
+        page.keyboard.up("ArrowLeft")
+
+    def pick():
+        page.locator("#tokens button").last.press("Enter")
+        page.locator("#from-training input").first.press("Space")
+
+    seen = []
+    for step in (
+        drag,
+        hold_a_key,
+        pick,
+        lambda: page.check("#patch-on"),
+        lambda: page.click("#roles [value=induction]"),
+    ):
+        seen.append(shown(page))
+        step()
+        assert shown(page) != seen[-1]
+    last = shown(page)
+    page.click("nav a[href='#words']")
+    address = page.url
+    for earlier in reversed(seen):
+        page.go_back()
+        assert shown(page) == earlier
+    page.goto(address)
+    assert shown(page) == last and page.is_hidden("#bad-address")
+    for damaged in (address[: address.index("=") + 20], address.replace("off=", "off=<b>"), f"{address}&drawing0=z"):
+        page.goto(damaged)
+        assert shown(page) == seen[0] and "does not fit" in page.inner_text("#bad-address")
+
+
+def test_it_can_be_read_on_a_phone_on_paper_and_in_forced_colours(page):
+    page.click("#experiments [value=draw]")
+    page.click("#tables summary")
+    for width in (1280, 700, 360):
+        page.set_viewport_size({"width": width, "height": 740})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        sizes = page.evaluate(
+            """[...document.querySelectorAll('svg')].map(svg =>
+            svg.getBoundingClientRect().width / svg.viewBox.baseVal.width
+            * Math.min(...[...svg.querySelectorAll('text')].map(text => parseFloat(text.style.fontSize))))"""
+        )
+        assert len(sizes) == 2 and min(sizes) >= 11
+    assert page.evaluate("document.querySelector('.diagram').scrollLeft") == 0
+    assert not re.search(r"[-−]0\.0+\b", page.inner_text("main"))
+
+    def style(selector, name):
+        return page.locator(selector).first.evaluate("(each, name) => getComputedStyle(each)[name]", name)
+
+    page.emulate_media(media="print")
+    assert style(".bar", "printColorAdjust") == "exact"
+    page.emulate_media(media="screen", forced_colors="active")
+    assert style(".bar", "backgroundColor") == style("body", "color")
+
+
+def test_stand_ins_are_marked_and_real_pictures_need_no_flag(browse, report, written, omniglot):
+    def pictures(page):
+        assert page.evaluate("Promise.all([...document.querySelectorAll('#tokens img')].map(each => each.decode()))")
+        return set(page.evaluate("[...document.querySelectorAll('#tokens img')].map(each => each.src)"))
+
+    page = browse(written)
+    assert len(pictures(page)) == page.inner_text("#tokens").count("stand-in") == 9
+    assert f"--checkpoint {CHECKPOINT} --data omniglot" in page.inner_text("#stand-ins")
+    page = browse(report(CHECKPOINT, episodes=2, cache=omniglot.parent))
+    assert len({each for each in pictures(page) if "image/png" in each}) == 9
+    assert "stand-in" not in page.inner_text("body")
