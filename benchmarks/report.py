@@ -21,16 +21,17 @@ from mechicl.task.layout import UNTRAINED, LabelRanks
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 _EPISODES = 16
 _REPEATS = 10
-_SLIDE = """(step) => {
+# Each slide goes to a new stop, since the page remembers its last runs.
+_SLIDE = """() => {
     const slider = document.querySelector("#ranks input");
-    slider.value = 7 * step;
+    slider.value = window.lastStop = (window.lastStop ?? 0) + 1;
     slider.dispatchEvent(new Event("input"));
 }"""
 _CHANGES = {
     "slider": _SLIDE,
     "head": "(step) => document.querySelectorAll('#heads button')[step].click()",
     "experiment": "(step) => document.querySelectorAll('#experiments button')[step % 5].click()",
-    "slider under a patch": f"(step) => step ? ({_SLIDE})(step) : ['reset', 'patch-on'].map(id => window[id].click())",
+    "slider under a patch": f"(step) => step ? ({_SLIDE})() : ['reset', 'patch-on'].map(id => window[id].click())",
 }
 _PAINTED = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 

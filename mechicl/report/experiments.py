@@ -68,6 +68,7 @@ def run_experiments(
             break
     # An episode that shows every effect lets the reader go from one experiment to the next with the same pictures.
     merit = sum((sought[name](after).float() for name, after in changed.items()), before.full)
+    merit += _fails_at_the_ends(model, episodes) / 2
     found = {
         name: _compare(model, (middle, before), (ends.get(name, middle), after), sought[name], merit, seed)
         for name, after in changed.items()
@@ -87,6 +88,14 @@ def rates_table(experiments: dict[str, Experiment]) -> Table:
     }
     caption = "The guided experiments over many episodes. The right label is always the one that the context gives."
     return Table.of(caption, ["experiment", "stage", "ranks", "measure"], cells)
+
+
+def _fails_at_the_ends(model: HookedModel, episodes: Episodes) -> Float[Tensor, " episode"]:
+    """The share of the ways to drag a slider to its end that make each episode a selection failure."""
+    last = model.sampler.layout.trained_labels - 1
+    pairs = episodes.labels.new_tensor([(0, 1), (1, 0), (last, last - 1), (last - 1, last)])
+    scored = [score_episodes(model, episodes.relabelled(pair.expand(len(episodes), -1))) for pair in pairs]
+    return torch.stack([_selection_failure(each) for each in scored]).float().mean(dim=0)
 
 
 def _previous_token_heads(heads: list[Head]) -> list[list[Head]]:

@@ -189,7 +189,7 @@ def test_it_can_be_read_on_a_phone_on_paper_and_in_forced_colours(page):
         page.set_viewport_size({"width": width, "height": 740})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         sizes = page.evaluate(
-            """[...document.querySelectorAll('svg')].map(svg =>
+            """[...document.querySelectorAll('svg:not(.picture)')].map(svg =>
             svg.getBoundingClientRect().width / svg.viewBox.baseVal.width
             * Math.min(...[...svg.querySelectorAll('text')].map(text => parseFloat(text.style.fontSize))))"""
         )
@@ -208,8 +208,8 @@ def test_it_can_be_read_on_a_phone_on_paper_and_in_forced_colours(page):
 
 def test_stand_ins_are_marked_and_real_pictures_need_no_flag(browse, report, written, omniglot):
     def pictures(page):
-        assert page.evaluate("Promise.all([...document.querySelectorAll('#tokens img')].map(each => each.decode()))")
-        return set(page.evaluate("[...document.querySelectorAll('#tokens img')].map(each => each.src)"))
+        page.evaluate("Promise.all([...document.images].map(each => each.decode()))")
+        return set(page.locator("#tokens .picture").evaluate_all("all => all.map(each => each.outerHTML)"))
 
     page = browse(written)
     assert len(pictures(page)) == page.inner_text("#tokens").count("stand-in") == 9

@@ -6,6 +6,8 @@ const EXPECTED_BARS = {
   induction: "From the query, an induction head has tall bars on the right label, and short ones on the other.",
 };
 
+const FAINT_SCORE = 0.3;
+
 const attentionOf = ({ cache }, head, from) => attentionRow(cache.pattern[head.layer], head.index, from);
 
 function shownAttention(result) {
@@ -26,6 +28,7 @@ function aboutTheHeads(heads) {
     sentences.push(
       `${head.name}'s ${role} score is ${fixed(head.roles[role], 2)}, where 0 is no preference and 1 is perfect.`,
     );
+    if (head.roles[role] < FAINT_SCORE) sentences.push("That is faint, so one episode may not show it.");
   }
   if (roles.includes("induction")) {
     sentences.push(

@@ -40,7 +40,6 @@ function openEditor(position, { blank = false } = {}) {
   padIsBlank = blank;
   byId("editor").hidden = false;
   byId("editor-title").textContent = `Change ${placeName(position)}`;
-  if (!byId("held-out").children.length) fillGallery();
   show(state);
   byId("editor-title").focus({ preventScroll: true });
   if (!blank) byId("editor").scrollIntoView({ block: "nearest" });
@@ -57,7 +56,8 @@ function fillGallery() {
   )) {
     const radio = element("input", { type: "radio", name: "character", value: number });
     radio.onchange = () => change(withClass(number, editedPlaces()));
-    const image = element("img", { src: sourceOf(imagesOfClass.get(number)[0]), alt: className(number) });
+    radio.setAttribute("aria-label", className(number));
+    const image = pictureOf(imagesOfClass.get(number)[0]);
     const trained = number < TRAINED_CLASSES;
     const rank = trained ? [element("span", { ariaHidden: "true" }, counted(TRAINED_CLASSES - number))] : [];
     byId(trained ? "from-training" : "held-out").append(
@@ -67,6 +67,7 @@ function fillGallery() {
 }
 
 function setUpEditor() {
+  fillGallery();
   const setStrokes = setUpPad((strokes) => {
     padIsBlank = false;
     change(withDrawing(textOfStrokes(strokes), editedPlaces(), state));

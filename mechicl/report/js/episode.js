@@ -3,18 +3,16 @@
 const LEAST_FULL_BAR = 0.3; // Attention is mostly shared among several tokens, so on a scale of 1 its bars are slivers.
 
 function pictureFace(position) {
-  const button = element("button", { className: "face" }, element("img", {}), element("span", {}));
+  const button = element("button", { className: "face" });
   button.onclick = () => openEditor(position);
   return button;
 }
 
 function drawPicture(face, position) {
   const token = state.tokens[position];
-  const [image, caption] = face.children;
-  image.src = sourceOf(token, state.drawings);
-  image.alt = `Change ${placeName(position)}: ${className(classOf(token))}`;
+  face.setAttribute("aria-label", `Change ${placeName(position)}: ${className(classOf(token))}`);
   const notes = [position === QUERY && "query", !data.gallery.pictures && !isDrawn(token) && "stand-in"];
-  caption.textContent = notes.filter(Boolean).join("\n");
+  face.replaceChildren(pictureOf(token), element("span", {}, notes.filter(Boolean).join("\n")));
 }
 
 function drawLabel(face, position) {

@@ -78,7 +78,7 @@ function replacing(target, heads, positions, sources) {
 }
 
 // With a patch, the result holds the counterfactual's own run as `other`. Heads that are off are off in both.
-function run({ tokens, drawings = [], off = [], patch = null }) {
+function runAfresh(tokens, drawings, off, patch) {
   const hooks = [clamping(tokens)];
   const other = patch && run({ tokens: COUNTERFACTUALS[patch.from].of(tokens), drawings, off });
   if (patch) {
@@ -90,4 +90,15 @@ function run({ tokens, drawings = [], off = [], patch = null }) {
   const { logits, cache } = forward(embeddings, hooks);
   const answer = logits.reduce((best, logit, label) => (logit > logits[best] ? label : best), 0);
   return { tokens, embeddings, logits, cache, answer, other };
+}
+
+const MOST_RUNS = 32;
+const runs = new Map();
+
+// Several views may ask for one run, and many changes need no new one.
+function run({ tokens, drawings = [], off = [], patch = null }) {
+  const key = JSON.stringify([tokens, drawings, off, patch]);
+  if (runs.size >= MOST_RUNS) runs.clear();
+  if (!runs.has(key)) runs.set(key, runAfresh(tokens, drawings, off, patch));
+  return runs.get(key);
 }

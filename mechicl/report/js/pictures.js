@@ -1,13 +1,13 @@
 // What the reader sees of a picture: the real one, their own drawing, or a stand-in where the page has no pixels.
 
-const STAND_IN_GREY = "#5b6570";
-
-function svgOf(strokes, colour) {
-  const path = strokes.map((stroke) => `M${stroke[0]}L${stroke.join(" ")}`).join("");
-  const pen = `fill="none" stroke="${colour}" stroke-width="${2 * PEN_RADIUS}" stroke-linecap="round" stroke-linejoin="round"`;
-  const shapes = `<rect width="100%" height="100%" fill="white"/><path d="${path}" ${pen}/>`;
-  const svg = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 ${PAD} ${PAD}">${shapes}</svg>`;
-  return `data:image/svg+xml,${encodeURIComponent(svg)}`;
+// Inline, since hundreds of SVG images would take the browser a second.
+function sketch(strokes, kind) {
+  const svg = byId("sketch").content.firstElementChild.cloneNode(true);
+  svg.classList.add(kind);
+  svg.setAttribute("viewBox", `0 0 ${PAD} ${PAD}`);
+  svg.setAttribute("stroke-width", 2 * PEN_RADIUS);
+  svg.firstElementChild.setAttribute("d", strokes.map((stroke) => `M${stroke[0]}L${stroke.join(" ")}`).join(""));
+  return svg;
 }
 
 // A zigzag, an arc and a dot on a grid of three by three, always the same for one class.
@@ -27,9 +27,11 @@ function standIn(number) {
   return [zigzag, arc, [take()]];
 }
 
-function sourceOf(token, drawings) {
-  if (isDrawn(token)) return svgOf(strokesOf(token, drawings), "black");
-  if (data.gallery.pictures) return `data:image/png;base64,${data.gallery.pictures[galleryRows.get(token)]}`;
+// It has no text of its own, so the control that holds it must say what it is.
+function pictureOf(token) {
+  if (isDrawn(token)) return sketch(strokesOf(token, state.drawings), "drawn");
+  const png = data.gallery.pictures?.[galleryRows.get(token)];
+  if (png) return element("img", { className: "picture", src: `data:image/png;base64,${png}`, alt: "" });
   const number = classOf(token);
-  return svgOf(redrawn(standIn(number), imagesOfClass.get(number).indexOf(token)), STAND_IN_GREY);
+  return sketch(redrawn(standIn(number), imagesOfClass.get(number).indexOf(token)), "stand-in");
 }

@@ -44,7 +44,7 @@ function setUpRank(which) {
     slider.setAttribute("aria-valuetext", rankName(label));
     box.value = isTrained(label) ? rankOf(label) : "";
     button.hidden = picture === undefined;
-    if (picture !== undefined) button.querySelector("img").src = sourceOf(picture);
+    if (picture !== undefined) button.firstElementChild.replaceWith(pictureOf(picture));
   });
 }
 
