@@ -32,6 +32,10 @@ from .studies.history.study import trace_training as trace_training
 from .studies.prediction.study import OwnEpisode as OwnEpisode
 from .studies.prediction.study import make_episode as make_episode
 from .studies.prediction.study import read_episode as read_episode
+from .studies.program.check import check_program as check_program
+from .studies.program.fitting import fit_program as fit_program
+from .studies.program.program import Program as Program
+from .studies.program.result import ProgramCheck as ProgramCheck
 from .studies.repair.result import Repairs as Repairs
 from .studies.repair.rewrite import repair_model as repair_model
 from .studies.repair.study import measure_repairs as measure_repairs

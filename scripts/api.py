@@ -22,7 +22,7 @@ TOPICS = {
     "attribute_pixels study_circuit CircuitStudy top_activations TopActivations",
     "One answer and one head": "mechicl explain_episode EpisodeExplanation explain_head HeadExplanation",
     "The selection failure": "mechicl explain_failure Explanation verdict forecast_selection check_forecast "
-    "ForecastCheck repair_model measure_repairs Repairs trace_training History",
+    "ForecastCheck fit_program Program check_program ProgramCheck repair_model measure_repairs Repairs trace_training History",
     "Memory against context": "mechicl score_conflicts ConflictOutcomes study_conflict ConflictStudy",
     "Attention and weights": "probes attention_scores attribute_attention copying_scores composition_scores",
     "Patching and ablation": "probes patch_activations patch_paths ablate ablation_curve scrub steer patch_subspace",
@@ -69,6 +69,7 @@ model = mechicl.load("omniglot-zipf-2l")
 episodes = mechicl.sample_episodes(model, "icl", 16, label_ranks=(800, 1200))
 pairs = mechicl.sample_pairs(model, "swap-labels", 16, label_ranks=(800, 1200))
 explanation = mechicl.explain_failure(model, episodes=8)
+program = mechicl.fit_program(model, contexts=400)
 repairs = mechicl.measure_repairs(model, episodes=8)
 mechicl.train_model("runs/tiny", "smoke")
 """

@@ -94,6 +94,11 @@ class Layout:
         """None for a label that training never shows."""
         return self.trained_labels - label if label < self.trained_labels else None
 
+    def ranks(self) -> Int[Tensor, " label"]:
+        """Of every label. Those that training never shows come just after the rarest."""
+        ranks = self.trained_labels - torch.arange(self.labels)
+        return ranks.where(ranks > 0, self.trained_labels + 1)
+
     def middle_ranks(self) -> Ranks:
         """Labels that are neither common nor rare: ranks 800 to 1,200, or the middle half of a small vocabulary."""
         if self.trained_labels >= 1200:

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float, Int
+from mechicl.studies.forecast.fidelity import copy_vectors
 from torch import Tensor
 
 from mechicl import Accuracy, Estimate, HookedModel, load, sample_episodes
 from mechicl.runs.version import FORMAT
 from mechicl.studies.accuracy.study import accuracy
-from mechicl.studies.forecast.fidelity import copy_vectors
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.intervals import Bootstrap
 from mechicl.studies.shared.reference import Reference

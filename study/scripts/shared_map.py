@@ -2,12 +2,12 @@
 
 import torch
 import torch.nn.functional as F
+from mechicl.studies.forecast.copy_vectors import mean_field
+from mechicl.studies.forecast.fidelity import copy_vectors, require_mean_field
 
 from mechicl.model.architecture import centred, fold_norm
 from mechicl.model.hooked import HookedModel
 from mechicl.seeds import stream
-from mechicl.studies.forecast.copy_vectors import mean_field
-from mechicl.studies.forecast.fidelity import copy_vectors, require_mean_field
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding

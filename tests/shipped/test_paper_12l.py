@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from mechicl.studies.forecast.copy_vectors import mean_field
+from mechicl.studies.forecast.fidelity import measured_streams, missed_gain
 
 import mechicl
 import probes
 from mechicl.model.architecture import initial_weights
 from mechicl.seeds import stream
 from mechicl.studies.accuracy.study import accuracy
-from mechicl.studies.forecast.copy_vectors import mean_field
-from mechicl.studies.forecast.fidelity import measured_streams, missed_gain
 from mechicl.studies.shared.heads import of_head
 from mechicl.studies.shared.reference import Reference
 from mechicl.task.evaluations import Evaluation

@@ -6,15 +6,15 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
+from mechicl.studies.failure.rival_attribution import attribute_rival
 from torch.testing import assert_close
 
 import mechicl
 import probes
 from mechicl.seeds import stream
 from mechicl.studies.failure.factors import copy, factors, margin, shortfall
-from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
 from mechicl.studies.failure.names import Factor
-from mechicl.studies.failure.rival_attribution import attribute_rival
 from mechicl.studies.history.gradients import gradients_by_role, roles
 from mechicl.studies.history.roles import Role
 from mechicl.studies.shared.reference import Reference

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from mechicl.studies.forecast.copy_vectors import mean_field
 
 import mechicl
 from mechicl.runs.checkpoint import Checkpoint
 from mechicl.studies.forecast.accuracy import forecast, margins
 from mechicl.studies.forecast.check import measure_labels
-from mechicl.studies.forecast.copy_vectors import mean_field
 from mechicl.studies.history.exposure import count_exposure
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from mechicl.studies.failure.effects import recall_episodes
 from torch.testing import assert_close
 
 import mechicl
 from mechicl.seeds import stream
-from mechicl.studies.failure.effects import recall_episodes
 from mechicl.studies.failure.findings import study_band
 from mechicl.studies.failure.interventions import HYPOTHESES, BandWeights, Trial
 from mechicl.studies.failure.study import healthiest_reference

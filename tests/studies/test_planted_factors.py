@@ -5,11 +5,11 @@ Everything else is held at its value in the healthy run, as the factors assume, 
 
 import pytest
 import torch
+from mechicl.studies.failure.linearized_pass import LinearizedPass
 from torch.testing import assert_close
 
 import mechicl
 from mechicl.studies.failure.factors import factors
-from mechicl.studies.failure.linearized_pass import LinearizedPass
 from mechicl.studies.failure.names import Factor
 
 # These two read the logits, so most faults move them.

@@ -1,1 +1,1 @@
-"""Splitting the right label's margin into factors, testing causes by intervention, and the verdict."""
+"""The two steps at which an answer from the context is lost, the tests of each, and the verdict."""

@@ -1,94 +1,92 @@
-"""The right label's margin over its best rival, split exactly into the factors of the copy and the terms beside it.
+"""The steps at which an answer from the context can be lost.
 
-    content = embedding norm × OV gain × V-composition × alignment + earlier heads + earlier MLPs
-    copy    = attention × content ÷ label's LN scale × output norm ÷ final LN scale
-    margin  = copy + query's MLPs + bias + the rest − best rival
+The *favoured* label is the one that the induction heads attend to most, each weighted by its strength, and
+``attention`` is the share that it gets. The *leading* label is the context's label with the highest logit. The model
+answers from its context if that label's margin is positive:
 
-The copy is the direct logit attribution of what all heads read at the right label's positions, but for the position
-code. Attention and the label's LayerNorm scale are means over the heads, weighted by their shares of the copy under
-the reference labels. The content follows from what the heads really wrote, so the product is exact in every episode.
+    copy   = alignment × output norm
+    margin = copy + bias − best rival
 
-Earlier heads write the label's own embedding to its position again, and later heads read that into their values.
-V-composition is the factor by which this lengthens the copy vector. All else that earlier heads add is a term.
+The output norm is the length of the label's output weights, and the alignment their cosine with the query's last
+stream. The final LayerNorm is folded into the weights, with the length that it gives every stream, so the output norm
+is the most logits that a copy can bring. Logits are measured from the average trained label's.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechicl.model.architecture import centred
-from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
-from mechicl.studies.failure.names import Factor
-from mechicl.studies.shared.reference import Reference, once
-from mechicl.studies.shared.scoring import Values, in_batches
-from probes import shapley_values
+from mechicl.studies.failure.names import Factor, Sum
+from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.scoring import Logits, Values
+from mechicl.studies.shared.unembedding import folded_unembedding
+from probes import record, shapley_values
 
-_DIVISORS = (Factor.LABEL_SCALE, Factor.FINAL_SCALE)
-_TINY = 1e-12
+_LAST_STREAM = "ln_final.hook_normalized"
+_OF_THE_MARGIN = Factor.ALIGNMENT, Factor.OUTPUT_NORM, Factor.BIAS, Factor.BEST_RIVAL
 
 
-def factors(run: LinearizedPass, shares: Float[Tensor, "layer head"]) -> Values:
-    """Each `Factor` for each episode. `margin` puts them together again."""
-    embedded = run.cache["hook_embed"] * run.places[..., None]
-    own = embedded
-    from_heads = torch.zeros_like(embedded)
-    from_mlps = torch.zeros_like(embedded)
-    written = embedded.new_zeros(())
-    attention = embedded.new_zeros(())
-    reach = embedded.new_zeros(())
-    for layer in run.layers:
-        parts = embedded, own, from_heads - (own - embedded), from_mlps
-        written = written + torch.stack([run.ov_output(layer, run.places, part).sum(dim=1) for part in parts])
-        attention = (
-            attention + (run.at(layer, "attn.hook_pattern")[:, :, -1] @ run.places[..., None])[..., 0] @ shares[layer]
-        )
-        reach = reach + run.reach(layer, run.places).sum(dim=2) @ shares[layer]
-        own = own if layer == run.layers[-1] else own + run.heads_output(layer, own)
-        from_heads = from_heads + run.at(layer, "hook_attn_out")
-        from_mlps = from_mlps if run.model.cfg.attn_only else from_mlps + run.at(layer, "hook_mlp_out")
-    output = run.weights[run.right]
-    length = centred(embedded.sum(dim=1)).norm(dim=1) / run.places.sum(dim=1)
-    attention, reach, length = (each.clamp(min=_TINY) for each in (attention, reach, length))
-    along = (written * output).sum(dim=2) / output.norm(dim=1).clamp(min=_TINY)
-    direct, whole = written[:2].norm(dim=2).clamp(min=_TINY)
+@dataclass(frozen=True)
+class Pass:
+    """One forward pass. ``stream`` is the query's last, normalised, and ``attention`` goes to the ``favoured`` label."""
+
+    context: Int[Tensor, "n pair"]
+    logits: Logits
+    stream: Float[Tensor, "n d_model"]
+    favoured: Int[Tensor, " n"]
+    attention: Float[Tensor, " n"]
+
+    @classmethod
+    def of(cls, reference: Reference, tokens: Int[Tensor, "n position"]) -> "Pass":
+        weights = _head_weights(reference)
+        patterns = {layer: f"blocks.{layer}.attn.hook_pattern" for layer in range(len(weights)) if weights[layer].any()}
+        logits, cache = record(reference.model, tokens, [_LAST_STREAM, *patterns.values()])
+        context = tokens[:, 1::2]
+        to_pairs = torch.stack([weights[layer] @ cache[name][:, :, -1, 1::2] for layer, name in patterns.items()])
+        same_label = context[:, :, None] == context[:, None]
+        attention, slot = (to_pairs.sum(dim=0)[:, None] * same_label).sum(dim=2).max(dim=1)
+        return cls(context, logits, cache[_LAST_STREAM][:, -1], context.gather(1, slot[:, None])[:, 0], attention)
+
+
+def _head_weights(reference: Reference) -> Float[Tensor, "layer head"]:
+    """In a model without induction heads, all heads count alike."""
+    model = reference.model
+    strengths = reference.induction_strengths or dict.fromkeys(model.all_head_labels(), 1.0)
+    weights = model.W_E.new_tensor([strengths.get(head, 0.0) for head in model.all_head_labels()])
+    return (weights / weights.sum()).view(model.cfg.n_layers, -1)
+
+
+def factors(reference: Reference, run: Pass) -> Values:
+    """Each `Factor` for each episode, and then their copy and their margin."""
+    weights, biases = folded_unembedding(reference.model)
+    leading = run.context.gather(1, run.logits.gather(1, run.context).argmax(dim=1, keepdim=True))[:, 0]
+    level = run.logits[:, : reference.layout.trained_labels].mean(dim=1)
     found: Values = {
-        Factor.EMBEDDING_NORM: length,
-        Factor.V_COMPOSITION: whole / direct,
-        Factor.EARLIER_HEADS: along[2] / reach,
-        Factor.EARLIER_MLPS: along[3] / reach,
-        Factor.LABEL_SCALE: attention / reach,
-        Factor.ATTENTION: attention,
-        Factor.OV_GAIN: direct / reach / length,
-        Factor.ALIGNMENT: along[1] / whole,
-        Factor.OUTPUT_NORM: output.norm(dim=1),
-        Factor.FINAL_SCALE: run.scale,
-        Factor.QUERY_MLPS: run.direct_logit(from_mlps[:, -1], run.right),
-        Factor.BIAS: run.biases[run.right],
+        Factor.ATTENTION: run.attention,
+        Factor.ALIGNMENT: F.cosine_similarity(run.stream, weights[leading]),
+        Factor.OUTPUT_NORM: weights[leading].norm(dim=1) * run.stream.norm(dim=1),
+        Factor.BIAS: biases[leading],
+        Factor.BEST_RIVAL: run.logits.scatter(1, run.context, -torch.inf).amax(dim=1) - level,
     }
-    rest = run.logit(run.right) - copy(found) - found[Factor.QUERY_MLPS] - found[Factor.BIAS]
-    return found | {Factor.REST: rest, Factor.BEST_RIVAL: run.logit(run.rival)}
+    return found | {Sum.COPY: _copy(found), Sum.MARGIN: _margin(found)}
 
 
-@once
-def reference_factors(reference: Reference, n: int) -> Values:
-    """Under the reference labels, on the episodes that results come from."""
-    episodes = reference.band.episodes(reference.model, n, reference.seed + 1)
-    return in_batches(lambda part: factors(LinearizedPass(reference.model, part), head_shares(reference)), episodes)
+def _copy(f: Mapping[str, Tensor]) -> Float[Tensor, " n"]:
+    return f[Factor.ALIGNMENT] * f[Factor.OUTPUT_NORM]
 
 
-def copy(f: Mapping[str, Tensor]) -> Float[Tensor, " n"]:
-    own = f[Factor.EMBEDDING_NORM] * f[Factor.OV_GAIN] * f[Factor.V_COMPOSITION] * f[Factor.ALIGNMENT]
-    content = own + f[Factor.EARLIER_HEADS] + f[Factor.EARLIER_MLPS]
-    return f[Factor.ATTENTION] * content / f[Factor.LABEL_SCALE] * f[Factor.OUTPUT_NORM] / f[Factor.FINAL_SCALE]
-
-
-def margin(f: Mapping[str, Tensor]) -> Float[Tensor, " n"]:
-    """The right label's logit, less that of the best label outside the context."""
-    return copy(f) + f[Factor.QUERY_MLPS] + f[Factor.BIAS] + f[Factor.REST] - f[Factor.BEST_RIVAL]
+def _margin(f: Mapping[str, Tensor]) -> Float[Tensor, " n"]:
+    return _copy(f) + f[Factor.BIAS] - f[Factor.BEST_RIVAL]
 
 
 def shortfall(ours: Values, reference: Values) -> Values:
-    """The Shapley value of each factor in the reference's margin less ours. They add up to that difference."""
-    return shapley_values(margin, {name: ours[name] for name in Factor}, reference, _DIVISORS)
+    """The Shapley value of each factor in the reference's margin less ours, and their total, which is that difference.
+
+    Attention acts through the alignment, so it has no part of its own.
+    """
+    parts = shapley_values(_margin, {name: ours[name] for name in _OF_THE_MARGIN}, reference)
+    return parts | {Sum.TOTAL: torch.stack([*parts.values()]).sum(dim=0)}

@@ -1,24 +1,23 @@
 """The whole study of the selection failure: every band, against the healthiest."""
 
-import torch
-
 from mechicl.errors import MechiclError
 from mechicl.model.hooked import HookedModel
 from mechicl.progress import progress
-from mechicl.studies.failure.findings import LEAST_GAP, LEAST_ICL, study_band
+from mechicl.studies.failure.findings import LEAST_GAP, LEAST_ICL, fails, has_icl, measure_band, with_tests
+from mechicl.studies.failure.interventions import choose_bonus
 from mechicl.studies.failure.result import Explanation
-from mechicl.studies.forecast.fidelity import copy_vectors
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.checks import checked_count
+from mechicl.studies.shared.heads import head_scores, ranked_heads
 from mechicl.studies.shared.reference import Reference
-from mechicl.studies.shared.scoring import score_episodes
+from mechicl.studies.shared.scoring import BATCH, score_episodes
 from probes import exact
 
 _STANDING_EPISODES = 256
 
 
 def explain_failure(model: HookedModel, episodes: int = 512, seed: int = 0) -> Explanation:
-    """Measures the selection failure in each band of label rank, and tests its possible causes where it occurs.
+    """Measures the selection failure in each band of label rank, and tests its two causes where it occurs.
 
     Args:
         model: A model from `load` or `train_model`.
@@ -45,7 +44,7 @@ def verdict(explanation: Explanation) -> list[str]:
         explanation: What `explain_failure` returned.
 
     Returns:
-        A statement for each band, or a single one for a model with nothing to explain.
+        The answer, and then a paragraph for each end of the ranks that fails.
 
     Examples:
         >>> mechicl.verdict(explanation)
@@ -59,26 +58,34 @@ def verdict(explanation: Explanation) -> list[str]:
 @exact
 def explain(reference: Reference, episodes: int) -> Explanation:
     reference = healthiest_reference(reference)
-    findings = []
-    with progress("Testing the explanations", len(reference.bands)) as advance:
+    findings = {}
+    with progress("Measuring each band", len(reference.bands)) as advance:
         for band in reference.bands:
-            findings.append(study_band(reference, band, episodes))
+            findings[band] = measure_band(reference, band, episodes)
             advance(1)
-        # Training pushes down the labels that it never shows, so failing on those alone is nothing to explain.
-        fails = any(finding.effects for finding in findings)
-        findings.append(study_band(reference, reference.untrained, episodes, intervene=fails))
+    learns = any(has_icl(finding.two_choice) for finding in findings.values())
+    failing = [band for band, finding in findings.items() if learns and fails(finding, episodes)]
+    bonus = choose_bonus(reference, failing) if failing else None
+    if bonus is not None:
+        with progress("Testing the explanations", len(failing)) as advance:
+            for band in failing:
+                findings[band] = with_tests(findings[band], reference, band, episodes, bonus)
+                advance(1)
+    # Training pushes down the labels that it never shows, so failing on those is nothing to explain.
+    untrained = measure_band(reference, reference.untrained, episodes)
+    previous, same = (
+        ranked_heads(head_scores(reference.model, reference.episodes[:BATCH], pattern))
+        for pattern in ("previous-token", "same-class")
+    )
     return Explanation(
+        previous_token_heads=previous,
+        same_class_heads=same,
         induction_heads=reference.induction_heads,
         reference_band=reference.band.name,
-        findings=findings,
+        findings=[*findings.values(), untrained],
         episodes=episodes,
-        copy_dimensions=_copy_dimensions(reference) if fails else None,
+        bonus=bonus,
     )
-
-
-def _copy_dimensions(reference: Reference) -> int:
-    variances = torch.linalg.eigvalsh(copy_vectors(reference)[: reference.layout.trained_labels].T.cov().cpu()).flip(0)
-    return int((variances.cumsum(dim=0) < 0.95 * variances.sum()).sum()) + 1
 
 
 def healthiest_reference(reference: Reference) -> Reference:

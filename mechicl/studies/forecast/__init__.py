@@ -1,1 +1,1 @@
-"""Each label's accuracy, forecast from the weights, and the check of that forecast."""
+"""Each label's accuracy, forecast from a few episodes, and the check of that forecast."""

@@ -1,110 +1,113 @@
-"""Each label's full-output ICL accuracy, forecast from its embedding, its output weights and its bias.
+"""Each label's full-output ICL accuracy, forecast from a few episodes of its own.
 
-``copy_vectors.py`` gives the query's last stream in each reference episode, had the label been the right one. With the
-final LayerNorm folded into the output weights and biases:
+Measuring 13,000 labels on hundreds of episodes each would take hours. So there are two cheap kinds of evidence:
 
-    x        = normalised stream, for one label in one episode
-    logit(j) = x · weights[j] + biases[j]
-    margin   = logit(label) − the largest logit(j) of any other j
-    forecast = the mean over episodes of sigmoid(margin / temperature)
+1. Every label is the right one in the same two contexts. Its margins there tell labels apart, but those contexts may be
+   easy or hard.
+2. Fresh contexts go to labels drawn at random, more to the common ones, which differ most. These have no bias, but
+   most labels get none.
+
+A logistic regression from the margins and the rank to the fresh outcomes calibrates the first kind. A label's forecast
+is that, moved towards its own fresh outcomes as far as it has any.
 """
 
 import torch
 import torch.nn.functional as F
-from einops import einsum
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Generator, Tensor
 
 from mechicl.model.hooked import HookedModel
-from mechicl.studies.forecast.copy_vectors import MeanField, mean_field
-from mechicl.studies.forecast.fidelity import require_mean_field
-from mechicl.studies.shared.checks import require_no_edits
-from mechicl.studies.shared.reference import Reference
-from mechicl.studies.shared.unembedding import folded_unembedding
+from mechicl.seeds import stream
+from mechicl.studies.shared.checks import checked_seed, require_studiable
+from mechicl.studies.shared.shared_context import Contexts, three_logits
 from probes import exact
 
-_COMMON = 400
-_EPISODES_FOR_COMMON = 128
-_WORK = 2.5e6 * 64 * 256
-_LEAST_EPISODES = 12
-"""The other labels share a fixed amount of arithmetic, counted in labels × episodes × layers × an MLP's weights."""
-_PILOT_LABELS = 48
-_LABELS_AT_ONCE = 256
-_RIVALS_PER_LABEL = 96
-_RIVALS_PER_EPISODE = 32
-_TEMPERATURE = 0.5
-"""In logits. An episode stands for its neighbours too, so a narrow win counts as a little less than a whole one."""
+_SHARED_CONTEXTS = 2
+_QUERIES = 4
+_FRESH_CONTEXTS = 16_000
+_MOST_FRESH_A_LABEL = 128
+_EQUALLY_COMMON = 16
+"""A label's share of the fresh contexts is in proportion to 1 / (rank + this)."""
+_WORTH_OF_THE_REGRESSION = 16
+"""In a label's own fresh contexts."""
+_RIDGE = 1e-4
 
 
 @exact
 def forecast_selection(model: HookedModel, seed: int = 0) -> Float[Tensor, " label"]:
-    """Each label's expected full-output ICL accuracy, from the weights, beside another label of middle rank.
+    """Each label's expected full-output ICL accuracy, beside another label of middle rank.
 
-    A label's embedding is carried through the weights to its copy vector, which is what the heads would write for it.
-    The forecast is the share of a few hundred shared episodes in which that would lift the label above all others.
-    Nothing is fitted, and edits to the weights take effect. A hook that changes the logits is refused, and so is
-    a model in which the approximation does not hold, as in ``omniglot-paper-12l``.
+    It runs every label in two shared contexts, and calibrates the margins there on fresh episodes of labels drawn at
+    random. So it follows any edit to the weights, and any hook. It takes under a minute at 12 layers.
 
     Args:
         model: A model from `load` or `train_model`.
-        seed: The seed of the shared episodes.
+        seed: The seed of the episodes.
 
     Returns:
         The accuracies by label id, ``[label]``.
 
     Examples:
-        >>> forecast = mechicl.forecast_selection(model)
-        >>> bool(forecast[11_800] > 0.5 > forecast[12_799])  # a label of middle rank, and the commonest
+        >>> forecast = mechicl.forecast_selection(mechicl.load("runs/tiny"))
+        >>> forecast.shape == (mechicl.load("runs/tiny").cfg.d_vocab,)
         True
     """
-    return forecast(Reference(model, seed))
+    require_studiable(model)
+    rng = stream(checked_seed(seed), "forecast", device=model.cfg.device)
+    ranks = model.sampler.layout.ranks().to(model.W_E)
+    features = torch.cat([_shared_margins(model, rng), *(ranks.log()[:, None] ** power for power in (1, 2, 3))], dim=1)
+
+    count = min(_FRESH_CONTEXTS, _MOST_FRESH_A_LABEL * len(ranks))
+    labels = torch.multinomial(1 / (ranks + _EQUALLY_COMMON), count, replacement=True, generator=rng)
+    contexts, rivals = _draw(model, count, rng)
+    wins = (_run(model, contexts, labels, rivals, "Running fresh episodes").argmax(dim=2) == 0).to(ranks).mean(dim=1)
+
+    expected = _logistic_regression(features, labels, wins)
+    total = (_WORTH_OF_THE_REGRESSION * expected).index_add(0, labels, wins)
+    return total / (_WORTH_OF_THE_REGRESSION + labels.bincount(minlength=len(ranks)))
 
 
-def forecast(reference: Reference, labels: Int[Tensor, " label"] | None = None) -> Float[Tensor, " label"]:
-    """For some labels, or for all. A label's forecast does not depend on which others are asked for."""
-    require_no_edits(reference.model, reference.episodes.tokens[:32])
-    require_mean_field(reference)
-    model = reference.model
-    cfg = model.cfg
-    field = mean_field(reference)
-    trained = reference.layout.trained_labels
-    everyone = torch.arange(cfg.d_vocab, device=cfg.device)
-    labels = everyone if labels is None else labels
-    outputs = folded_unembedding(model)
-    pilot = everyone[: trained : max(1, trained // _PILOT_LABELS)]
-    hardest_first = margins(field, outputs, pilot, field.rows).mean(dim=0).argsort()
-    affordable = _WORK / (cfg.d_vocab * cfg.n_layers * cfg.d_model * max(cfg.d_mlp, 2 * cfg.d_model))
-    usual = min(max(int(affordable), _LEAST_EPISODES), _EPISODES_FOR_COMMON // 2)
-    common = (labels >= trained - _COMMON) & (labels < trained)
-    found = model.W_E.new_zeros(len(labels))
-    for chosen, count in ((common, _EPISODES_FOR_COMMON), (~common, usual)):
-        rows, weights = _strata(hardest_first, count)
-        for part in chosen.nonzero().flatten().split(_LABELS_AT_ONCE) if chosen.any() else ():
-            found[part] = (margins(field, outputs, labels[part], rows) / _TEMPERATURE).sigmoid() @ weights.to(found)
-    return found.clamp(0, 1)
+def _draw(model: HookedModel, n: int, rng: Generator) -> tuple[Contexts, Int[Tensor, "n 2"]]:
+    """With a wrong label of middle rank for each, and a spare for when that is the right one."""
+    sampler = model.sampler
+    middle = sampler.layout.labels_at(sampler.layout.middle_ranks())
+    contexts = Contexts.draw(sampler, sampler.layout.heldout, n, [0] * _QUERIES, rng)
+    return contexts, sampler.two_of(middle, n, rng, "labels")
 
 
-def _strata(hardest_first: Int[Tensor, " all"], count: int) -> tuple[Int[Tensor, " n"], Float[Tensor, " n"]]:
-    """A few episodes and the shares that they stand for. Good labels differ only on hard ones, so those are closer."""
-    edges = torch.linspace(0, 1, count + 1) ** 1.5
-    return hardest_first[((edges[1:] + edges[:-1]) / 2 * len(hardest_first)).long()], edges.diff()
+def _run(
+    model: HookedModel, contexts: Contexts, right: Int[Tensor, " n"], rivals: Int[Tensor, "n 2"], activity: str
+) -> Float[Tensor, "n query 3"]:
+    wrong = torch.where(rivals[:, 0] == right, rivals[:, 1], rivals[:, 0])
+    return three_logits(model, contexts, torch.stack([right, wrong], dim=1), activity)
 
 
-def margins(
-    field: MeanField, outputs: tuple[Tensor, Tensor], labels: Int[Tensor, " label"], rows: Int[Tensor, " n"]
-) -> Float[Tensor, "label n"]:
-    """Each label's margin over its best rival. Only the likeliest rivals of the label, and of the episode, are
-    tried."""
-    weights, biases = outputs
-    x = field.streams(field.model.W_E[labels], rows)
-    x = F.layer_norm(x, x.shape[-1:], eps=field.model.ln_final.eps)
-    of_label = torch.addmm(biases, x.mean(dim=1), weights.T).topk(min(_RIVALS_PER_LABEL, len(biases)), sorted=False)[1]
-    of_episode = torch.addmm(biases, field.background[rows], weights.T).topk(min(_RIVALS_PER_EPISODE, len(biases)))[1]
-    first = torch.baddbmm(biases[of_label][:, None], x, weights[of_label].mT)
-    second = einsum(x, weights[of_episode], "label n d, n rival d -> label n rival") + biases[of_episode]
-    itself = labels[:, None, None]
-    best = torch.maximum(
-        first.masked_fill_(of_label[:, None] == itself, -torch.inf).amax(dim=2),
-        second.masked_fill_(of_episode == itself, -torch.inf).amax(dim=2),
-    )
-    return einsum(x, weights[labels], "label n d, label d -> label n") + biases[labels, None] - best
+def _shared_margins(model: HookedModel, rng: Generator) -> Float[Tensor, "label feature"]:
+    """In each shared context: the label's mean margin over the wrong one and over the outside, and its probability."""
+    contexts, rivals = _draw(model, _SHARED_CONTEXTS, rng)
+    every = torch.arange(model.cfg.d_vocab, device=rivals.device)
+    labels, rows = torch.cartesian_prod(every, every[:_SHARED_CONTEXTS]).T
+    logits = _run(model, contexts[rows], labels, rivals[rows], "Running every label")
+    margins = logits[..., :1] - logits[..., 1:]
+    found = torch.cat([margins, (logits / 2).softmax(dim=2)[..., :1]], dim=2)
+    return found.mean(dim=1).view(len(every), -1)
+
+
+@torch.enable_grad()
+def _logistic_regression(
+    features: Float[Tensor, "label feature"], labels: Int[Tensor, " n"], wins: Float[Tensor, " n"]
+) -> Float[Tensor, " label"]:
+    seen = features[labels]
+    features = F.pad((features - seen.mean(dim=0)) / seen.std(dim=0).clamp(min=1e-6), (0, 1), value=1.0)
+    seen = features[labels]
+    slopes = features.new_zeros(features.shape[1], requires_grad=True)
+    optimizer = torch.optim.LBFGS([slopes], max_iter=200, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        value = F.binary_cross_entropy_with_logits(seen @ slopes, wins) + _RIDGE * slopes[:-1].square().sum()
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    return (features @ slopes.detach()).sigmoid()

@@ -33,8 +33,8 @@ class ForecastCheck(Study):
         baseline_error: That of the baseline.
 
     Examples:
-        >>> mechicl.check_forecast(model, labels=8, episodes=16).ranks[::7]
-        [1, 12800]
+        >>> mechicl.check_forecast(mechicl.load("runs/tiny"), labels=8, episodes=16).ranks[:2]
+        [1, 2]
     """
 
     episodes: int
@@ -83,7 +83,7 @@ class ForecastCheck(Study):
         """The labels by rank, into a figure of your own."""
         ax.vlines(self.ranks, self.forecast, self.measured, color="0.75", linewidth=1)
         ax.plot(self.ranks, self.measured, "o", color=FULL_OUTPUT, markersize=4, label="measured")
-        ax.plot(self.ranks, self.forecast, "kx", markersize=5, label="forecast from the weights")
+        ax.plot(self.ranks, self.forecast, "kx", markersize=5, label="forecast")
         ax.plot(self.ranks, np.clip(self.baseline, 0, 1), color="0.5", label="curve fitted to rank")
         ax.set(xscale="log", xlabel="label rank", ylabel="full-output ICL of one label", ylim=(-0.05, 1.05))
         ax.xaxis.set_major_formatter("{x:,.0f}")

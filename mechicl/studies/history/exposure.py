@@ -13,9 +13,8 @@ from torch import Tensor
 
 from mechicl.progress import progress
 from mechicl.runs.checkpoint import Checkpoint
-from mechicl.studies.forecast.copy_vectors import mean_field
-from mechicl.studies.forecast.fidelity import copy_vectors
 from mechicl.studies.history.roles import Role
+from mechicl.studies.shared.copy_vectors import copy_vectors, reference_streams
 from mechicl.studies.shared.intervals import Estimate
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.unembedding import folded_unembedding
@@ -57,7 +56,7 @@ def count_exposure(reference: Reference, stored: Checkpoint) -> Exposure | None:
     risen = [step for step, value in scores.items() if value >= max(scores.values()) / 2 > 0]
     # The score was last seen low at the row before.
     onset = max((step for step in scores if risen and step < risen[0]), default=0)
-    scale = mean_field(reference).final.square().mean(dim=1).sqrt().mean()
+    scale = reference_streams(reference).square().mean(dim=1).sqrt().mean()
     logits = (
         ((copy_vectors(reference) * folded_unembedding(reference.model)[0]).sum(dim=1) / scale)[:half].cpu().double()
     )

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
 from mechicl.seeds import stream
-from mechicl.studies.failure.factors import copy, factors
-from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
+from mechicl.studies.failure.factors import Pass, factors
 from mechicl.studies.failure.names import Factor, Sum
 from mechicl.studies.history.roles import Role
 from mechicl.studies.shared.bands import Band
@@ -21,15 +20,7 @@ from mechicl.task.episodes import Episodes
 from probes import record
 
 _ROLES = tuple(Role)
-MOVED: tuple[str, ...] = (
-    Sum.COPY,
-    Factor.ALIGNMENT,
-    Factor.OUTPUT_NORM,
-    Factor.EMBEDDING_NORM,
-    Factor.V_COMPOSITION,
-    Factor.LABEL_SCALE,
-    Factor.ATTENTION,
-)
+MOVED: tuple[str, ...] = (Sum.COPY, Factor.ALIGNMENT, Factor.OUTPUT_NORM, Factor.ATTENTION)
 _RATE_TIMES_STEPS = 1e-3 * 1000
 
 
@@ -98,11 +89,9 @@ def gradients_by_role(reference: Reference, bands: list[Band], episodes: int, ba
 def _slopes(reference: Reference, band: Band, n: int) -> Float[Tensor, "2 factor label d_model"]:
     """The gradient of each factor's mean, for each label's embedding and for its output weights."""
     model = reference.model
-    shares = head_shares(reference).detach()
     total = model.W_E.new_zeros(2, len(MOVED), *model.W_E.shape)
     for part in band.episodes(reference.model, n, reference.seed + 1).split(BATCH):
-        found = factors(LinearizedPass(model, part), shares)
-        found[Sum.COPY] = copy(found)
+        found = factors(reference, Pass.of(reference, part.tokens))
         for index, name in enumerate(MOVED):
             inward, outward = torch.autograd.grad(
                 found[name].sum() / n, (model.W_E, model.W_U), retain_graph=True, materialize_grads=True

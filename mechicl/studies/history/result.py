@@ -15,17 +15,12 @@ from mechicl.studies.shared.intervals import Estimate
 from mechicl.studies.table import Table, nonempty
 
 _CURVES: dict[str, str] = {"full": "full-output ICL", Sum.COPY: "copied logit", Factor.BEST_RIVAL: "best rival's logit"}
-_CURVES |= {name: name for name in (Factor.ALIGNMENT, Factor.V_COMPOSITION, Factor.LABEL_SCALE)}
-
-
-def rival_key(source: str) -> str:
-    """A snapshot's key for the part of the best rival's logit that comes from a `Source`."""
-    return f"rival, from {source}"
+_CURVES |= {name: name for name in (Factor.ATTENTION, Factor.ALIGNMENT, Factor.OUTPUT_NORM)}
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """For each band: both accuracies, the mean of each factor, and the best rival's logit by its source."""
+    """For each band: both accuracies, and the mean of each factor."""
 
     step: int
     bands: dict[str, dict[str, float]]

@@ -8,13 +8,10 @@ import torch
 from mechicl.progress import progress
 from mechicl.runs.checkpoint import Checkpoint
 from mechicl.runs.loading import load
-from mechicl.studies.failure.factors import copy, factors, margin, shortfall
-from mechicl.studies.failure.linearized_pass import LinearizedPass, head_shares
-from mechicl.studies.failure.names import Sum
-from mechicl.studies.failure.rival_attribution import attribute_rival
+from mechicl.studies.failure.factors import Pass, factors, shortfall
 from mechicl.studies.history.exposure import count_exposure
 from mechicl.studies.history.gradients import gradients_by_role
-from mechicl.studies.history.result import Decline, History, Snapshot, rival_key
+from mechicl.studies.history.result import Decline, History, Snapshot
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.checks import checked_count, checked_seed
 from mechicl.studies.shared.intervals import Bootstrap
@@ -80,7 +77,6 @@ def trace_training(
         if (best := max(reversed(seen), key=lambda each: seen[each][name]["full"].sum().item())) != last:
             resampled = Bootstrap(band.episodes(reference.model, episodes, seed + 1), layout, "icl", seed + 1)
             parts = shortfall(seen[last][name], seen[best][name])
-            parts[Sum.TOTAL] = torch.stack([*parts.values()]).sum(dim=0)
             declines[name] = Decline(best, {key: resampled.mean(part) for key, part in parts.items()})
     snapshots = [
         Snapshot(
@@ -95,11 +91,8 @@ def trace_training(
 
 def _observe(reference: Reference, band: Band, n: int) -> Values:
     def of(episodes: Episodes) -> Values:
-        run = LinearizedPass(reference.model, episodes)
-        found = factors(run, head_shares(reference))
+        run = Pass.of(reference, episodes.tokens)
         scores = score(run.logits, episodes)
-        rival = {rival_key(source): logit for source, logit in attribute_rival(run).sources.items()}
-        sums: Values = {Sum.COPY: copy(found), Sum.MARGIN: margin(found)}
-        return {"two_choice": scores.two_choice.float(), "full": scores.full.float()} | sums | found | rival
+        return {"two_choice": scores.two_choice.float(), "full": scores.full.float()} | factors(reference, run)
 
     return in_batches(of, band.episodes(reference.model, n, reference.seed + 1))

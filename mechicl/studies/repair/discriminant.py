@@ -2,8 +2,7 @@
 
 import torch
 
-from mechicl.studies.forecast.copy_vectors import mean_field
-from mechicl.studies.forecast.fidelity import label_streams
+from mechicl.studies.shared.copy_vectors import copy_vectors, reference_streams
 from mechicl.studies.shared.reference import Reference, once
 from mechicl.studies.shared.unembedding import Output, folded_unembedding, only_for, with_folded_unembedding
 
@@ -18,13 +17,12 @@ def discriminant(reference: Reference) -> Output:
     accuracy is looked at.
     """
     model = reference.model
-    field = mean_field(reference)
-    right = field.episodes.labels[:, -1]
+    final = reference_streams(reference)
+    right = reference.episodes.labels[:, -1]
     weights, biases = folded_unembedding(model)
-    of_labels = label_streams(reference)
-    signal = of_labels - of_labels[: reference.layout.trained_labels].mean(dim=0)
-    noise = field.final - signal[right]
-    scale = field.final.square().mean(dim=1).sqrt().mean()
+    signal = copy_vectors(reference)
+    noise = final - signal[right]
+    scale = final.square().mean(dim=1).sqrt().mean()
     covariance = noise.T.cov()
     covariance += (_RIDGE * covariance.diagonal().mean() + 1e-12) * torch.eye(len(covariance)).to(covariance)
     readers = torch.linalg.solve(covariance, signal.T).T

@@ -6,9 +6,6 @@ from torch import Tensor
 
 from mechicl.studies.shared.scoring import Logits, Scored
 
-_MASKING = 1000.0
-"""A bonus so large that it forbids every label outside the context."""
-
 
 def with_bonus(logits: Logits, tokens: Int[Tensor, "n position"], bonus: float) -> Logits:
     """Each label gains ``bonus`` logits for each time that the context shows it."""
@@ -21,9 +18,3 @@ def tolerance(scored: Scored) -> Float[Tensor, " n"]:
     showings = (context[:, :, None] == context[:, None]).sum(dim=2)
     best = torch.maximum(scored.own_logits.amax(dim=1), scored.rival_logit)
     return ((best[:, None] - scored.own_logits[:, :-1]) / showings).amin(dim=1)
-
-
-def bonus_that_costs(tolerances: Float[Tensor, " right"], lost: int) -> float:
-    """The largest bonus that loses no more than ``lost`` of the IWL episodes that were right, with these tolerances."""
-    steps = torch.cat([tolerances.cpu().float().sort().values, torch.tensor([_MASKING])])
-    return 0.999 * steps[min(max(lost, 0), len(tolerances))].item()

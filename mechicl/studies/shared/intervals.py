@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from mechicl.seeds import stream
@@ -82,6 +82,17 @@ class Bootstrap:
         if sums[1][0] == 0:
             raise ZeroDivisionError("the sum to divide by is zero")
         return Estimate(ratios[0].item(), ratios.quantile(0.025).item(), ratios.quantile(0.975).item())
+
+    def auc(self, scores: Float[Tensor, " episode"], chosen: Bool[Tensor, " episode"]) -> Estimate:
+        """The area under the ROC curve: how often a ``chosen`` episode has a higher score than another one."""
+        levels, level = scores.cpu().unique(return_inverse=True)
+        high, low = (
+            self.weights.new_zeros(len(self.weights), len(levels)).index_add(1, level, self.weights * group)
+            for group in (chosen.cpu(), ~chosen.cpu())
+        )
+        beaten = low.cumsum(dim=1) - low / 2
+        areas = (high * beaten).sum(dim=1) / (high.sum(dim=1) * low.sum(dim=1))
+        return Estimate(areas[0].item(), areas.nanquantile(0.025).item(), areas.nanquantile(0.975).item())
 
 
 def _units(episodes: Episodes, layout: Layout, kind: str) -> list[Int[Tensor, "episode member"]]:

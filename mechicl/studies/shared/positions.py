@@ -1,16 +1,10 @@
 """What an episode shows where."""
 
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor
 
-from mechicl.task.episodes import Episodes
 from probes import Result
-
-
-def right_places(episodes: Episodes) -> Bool[Tensor, "n position"]:
-    """Where the context shows the right label."""
-    return episodes.tokens == episodes.labels[:, -1:]
 
 
 def first_showings(context: Int[Tensor, "n pair"]) -> Int[Tensor, "n pair"]:
