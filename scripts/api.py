@@ -22,7 +22,8 @@ TOPICS = {
     "attribute_pixels study_circuit CircuitStudy top_activations TopActivations",
     "One answer and one head": "mechicl explain_episode EpisodeExplanation explain_head HeadExplanation",
     "The selection failure": "mechicl explain_failure Explanation verdict forecast_selection check_forecast "
-    "ForecastCheck fit_program Program check_program ProgramCheck repair_model measure_repairs Repairs trace_training History",
+    "ForecastCheck fit_program Program check_program ProgramCheck "
+    "repair_model measure_repairs Repairs trace_training History",
     "Memory against context": "mechicl score_conflicts ConflictOutcomes study_conflict ConflictStudy",
     "Attention and weights": "probes attention_scores attribute_attention copying_scores composition_scores",
     "Patching and ablation": "probes patch_activations patch_paths ablate ablation_curve scrub steer patch_subspace",

@@ -47,7 +47,7 @@ def _explain(args: argparse.Namespace) -> None:
 
     with opened(args) as model:
         explanation = explain_failure(model, args.episodes, args.seed)
-    heading = f"{args.checkpoint}: {args.episodes:,} episodes of held-out classes a band, seed {args.seed}, with 95% intervals."
+    heading = f"{args.checkpoint}: {args.episodes:,} episodes of held-out classes a band (seed {args.seed + 1})."
     figures = {args.out: explanation.figure}
     if args.diagram:
         figures[args.diagram] = explanation.diagram

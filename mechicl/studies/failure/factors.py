@@ -32,7 +32,7 @@ _OF_THE_MARGIN = Factor.ALIGNMENT, Factor.OUTPUT_NORM, Factor.BIAS, Factor.BEST_
 
 @dataclass(frozen=True)
 class Pass:
-    """One forward pass. ``stream`` is the query's last, normalised, and ``attention`` goes to the ``favoured`` label."""
+    """One forward pass. ``stream`` is the query's last, normalised. ``attention`` is the ``favoured`` label's."""
 
     context: Int[Tensor, "n pair"]
     logits: Logits

@@ -65,24 +65,26 @@ class Explanation(Study):
         measures = "two_choice", "full", "outside", "gap"
         return nonempty(
             accuracy=Table.of(
-                "ICL by the labels' rank: preferring the right label of two, answering with it, and answering with neither.",
+                "How often it prefers the right label of two, gives it, and gives neither, with 95% intervals.",
                 ["band", "measure"],
                 {(each.band, measure): getattr(each, measure) for each in findings for measure in measures},
             ),
             effects=Table.of(
-                "The share of the gap that closes when each cause is undone. The query attends only to the label that it "
-                "favours, or all output weights get one length. A flat bonus to the context's labels is the control.",
+                "The share of the gap that closes when each cause is undone. The query attends only to the label "
+                "that it favours, or all output weights get one length. The control is a flat bonus to the "
+                "context's labels.",
                 ["band", "intervention"],
                 {(each.band, name): effect.removed for each in failing for name, effect in each.effects.items()},
             ),
             foresight=Table.of(
                 "How well each cause picks out the episodes that are answered from outside, by the favoured label's "
-                "attention or by the length of its output weights. This is the area under the ROC curve: 0.5 is chance.",
+                "attention or by the length of its output weights. This is the area under the ROC curve, and "
+                "0.5 is chance.",
                 ["band", "cause"],
                 {(each.band, name): area for each in failing for name, area in each.foresight.items()},
             ),
             winners=Table.of(
-                "How often a winner from outside is still among the ten best outside labels, by what the episode keeps.",
+                "How often a winner from outside is still among the ten best outside, by what the episode keeps.",
                 ["band", "kept"],
                 {
                     (each.band, kept): share
@@ -92,7 +94,8 @@ class Explanation(Study):
                 },
             ),
             factors=Table.of(
-                "The favoured label's attention, and the leading label's margin: alignment × output norm + bias − best rival.",
+                "The favoured label's attention, and the leading label's margin, which is "
+                "alignment × output norm + bias − best rival.",
                 ["band", "factor"],
                 {(each.band, name): mean for each in findings for name, mean in each.factors.items()},
                 intervals=False,

@@ -76,7 +76,8 @@ def _judge_band(finding: Finding, usual: Finding) -> str:
     else:
         said += (
             f"the copy arrives, but other labels have longer output weights. A perfect copy would bring these "
-            f"{finding.factors[Factor.OUTPUT_NORM].value:.0f} logits{_against(finding, usual, Factor.OUTPUT_NORM, '.0f')}."
+            f"{finding.factors[Factor.OUTPUT_NORM].value:.0f} logits"
+            f"{_against(finding, usual, Factor.OUTPUT_NORM, '.0f')}."
         )
     return said + _winner(finding)
 

@@ -25,7 +25,7 @@ _EPISODES_FOR_EACH_IN_A_BAND = 8
 
 @exact
 def check_program(model: HookedModel, episodes: int = 512, seed: int = 0, *, contexts: int = CONTEXTS) -> ProgramCheck:
-    """Fits the program, and measures how often it gives the model's answer: in all, in each band, and without each term.
+    """Fits the program, and measures how often it gives the model's answer: in all, by band, and without each term.
 
     Args:
         model: A model from `load` or `train_model`.

@@ -33,7 +33,7 @@ class Examples:
 
 
 def label_pairs(layout: Layout, n: int, rng: Generator, untrained: float = 0.0) -> Int[Tensor, "n 2"]:
-    """Two different labels. A trained one has a chance in proportion to 1 / rank, and the others share ``untrained``."""
+    """Two different labels. A trained one's chance goes as 1 / rank, and the others share ``untrained``."""
     chances = 1 / layout.ranks().to(rng.device)
     chances[layout.trained_labels :] = untrained * chances.sum() / max(layout.labels - layout.trained_labels, 1)
     labels = torch.multinomial(chances, 2 * n, replacement=True, generator=rng).view(n, 2)
@@ -43,7 +43,7 @@ def label_pairs(layout: Layout, n: int, rng: Generator, untrained: float = 0.0) 
 
 
 def gather_examples(model: HookedModel, contexts: int, rng: Generator) -> Examples:
-    """Their images are of the rarest training classes, which memory knows least. The held-out ones are kept for tests."""
+    """Their images are of the rarest training classes, which memory knows least. Held-out ones are for tests."""
     layout = model.sampler.layout
     drawn = Contexts.draw(model.sampler, range(min(layout.trained, _MOST_CLASSES)), contexts, _QUERY_SIDES, rng)
     labels = label_pairs(layout, contexts, rng, _UNTRAINED_SHARE)

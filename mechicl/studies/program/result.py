@@ -89,8 +89,9 @@ class ProgramCheck(Study):
     def summary(self) -> list[str]:
         most = min(self.without, key=lambda term: self.without[term].value)
         return [
-            f"The program gives the model's answer in {self.agreement.value:.0%} of the episodes, and loses most without "
-            f"{most}. The model agrees with itself in {self.reordered.value:.0%}, when the pairs are in another order."
+            f"The program gives the model's answer in {self.agreement.value:.0%} of the episodes, and loses most "
+            f"without {most}. The model agrees with itself in {self.reordered.value:.0%}, when the pairs are in "
+            "another order."
         ]
 
     def figure(self) -> Figure:
