@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float, Int
-from mechicl.studies.forecast.fidelity import copy_vectors
 from torch import Tensor
 
 from mechicl import Accuracy, Estimate, HookedModel, load, sample_episodes
@@ -12,9 +11,7 @@ from mechicl.runs.version import FORMAT
 from mechicl.studies.accuracy.study import accuracy
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.intervals import Bootstrap
-from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.scoring import in_batches
-from mechicl.studies.shared.unembedding import folded_unembedding
 from mechicl.task.episodes import Episodes
 from mechicl.task.evaluations import Evaluation
 from mechicl.task.layout import Ranks, band_name
@@ -47,10 +44,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Study:
-    """``recall`` is full-output accuracy on training classes, by their ranks and the kind of episode.
-
-    ``alignment`` is each band's mean cosine of a label's output weights with its measured copy vector.
-    """
+    """``recall`` is full-output accuracy on training classes, by their ranks and the kind of episode."""
 
     format: int
     episodes: int
@@ -58,7 +52,6 @@ class Study:
     pairs: dict[str, Accuracy]
     choices: dict[str, Choice]
     recall: dict[str, dict[str, Estimate]]
-    alignment: dict[str, float]
 
 
 def _difference(model: HookedModel, episodes: Episodes, answers: Int[Tensor, "n 2"]) -> Float[Tensor, " n"]:
@@ -102,7 +95,6 @@ def main() -> None:
     last = layout.trained_labels
     firsts = [*range(1, 2 * _PAIRS, 2), *range(last - 2 * _PAIRS + 1, last, 2)]
     pairs = {band_name((first, first + 1)): Evaluation("icl", (first, first + 1)) for first in firsts}
-    cosines = torch.cosine_similarity(copy_vectors(Reference(model, SEED - 1)), folded_unembedding(model)[0])
     study = Study(
         format=FORMAT,
         episodes=EPISODES,
@@ -113,7 +105,6 @@ def main() -> None:
             name: {kind: recall(model, kind, ranks, EPISODES, SEED) for kind in ("iwl", "label_only", "flipped")}
             for name, ranks in bands.items()
         },
-        alignment={name: cosines[list(layout.labels_at(ranks))].mean().item() for name, ranks in bands.items()},
     )
     write_result("study-paper-12l", study)
 

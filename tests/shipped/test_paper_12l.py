@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from mechicl.studies.forecast.copy_vectors import mean_field
-from mechicl.studies.forecast.fidelity import measured_streams, missed_gain
 
 import mechicl
 import probes
@@ -11,8 +9,8 @@ from mechicl.model.architecture import initial_weights
 from mechicl.seeds import stream
 from mechicl.studies.accuracy.study import accuracy
 from mechicl.studies.shared.heads import of_head
-from mechicl.studies.shared.reference import Reference
 from mechicl.task.evaluations import Evaluation
+from study.scripts import roles
 from study.scripts.paper_study import choice, recall
 
 NAME = "omniglot-paper-12l"
@@ -92,14 +90,26 @@ def test_its_circuit_and_that_an_untrained_model_has_none(deep, check):
 
 
 @pytest.mark.slow
-@torch.no_grad()
-def test_measured_copy_vectors_are_the_mean_field_s_where_that_holds():
-    reference = Reference(mechicl.load("omniglot-paper-28"), 10)
-    labels = torch.arange(3000, 12_700, 50)
-    measured = measured_streams(reference)[labels]
-    expected = mean_field(reference).mean_streams(reference.model.W_E[labels])
-    measured, expected = (each - each.mean(dim=0) for each in (measured, expected))
-    assert missed_gain(reference) is None and (measured - expected).norm() < 0.35 * expected.norm()
+def test_each_end_has_its_own_cause_and_a_bonus_mends_both(deep):
+    explanation = mechicl.explain_failure(deep, seed=10)
+    common, rare = explanation.failing
+    for finding, cause, other in (
+        (common, "undecided lookup", "short output weights"),
+        (rare, "short output weights", "undecided lookup"),
+    ):
+        assert finding.effects[cause].removed.value > 0.7 and finding.effects[other].removed.value < 0.25
+        assert finding.foresight[cause].value > max(0.75, finding.foresight[other].value)
+        assert finding.effects["flat bonus"].removed.value > 0.5
+    assert "two failures" in explanation.summary()[0] and len(explanation.roles) <= 12
+
+
+@pytest.mark.slow
+def test_the_lookups_keys_carry_memory(deep):
+    tested = {
+        name: claims for name, claims in roles.hypotheses("L0H3").items() if name == "all roles" or "memory" in name
+    }
+    right, wrong = map(roles.summarised, roles.losses(deep, "label_only", tested, batches=2, seed=10).values())
+    assert right["recovered"].value > 0.9 and wrong["recovered"].value < 0.8
 
 
 @pytest.mark.slow

@@ -5,15 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from mechicl.studies.forecast.copy_vectors import mean_field
 
 import mechicl
 from mechicl.runs.checkpoint import Checkpoint
-from mechicl.studies.forecast.accuracy import forecast, margins
 from mechicl.studies.forecast.check import measure_labels
 from mechicl.studies.history.exposure import count_exposure
 from mechicl.studies.shared.reference import Reference
-from mechicl.studies.shared.unembedding import folded_unembedding
 
 
 @pytest.fixture
@@ -22,43 +19,24 @@ def paper():
         yield mechicl.load("omniglot-paper-28")
 
 
+@pytest.mark.slow
 def test_the_forecast_follows_edits_to_each_table(paper):
     labels = torch.arange(12_500, 12_516)
-    before = forecast(Reference(paper, 0), labels)
+    before = measure_labels(paper, labels, 128, seed=1)
     paper.W_U[:, labels[:4]] *= 0.6
     paper.W_E[labels[4:8]] = paper.W_E[labels[4:8] - 100]
     paper.b_U[labels[8:12]] += 4
-    reference = Reference(paper, 0)
-    after = forecast(reference, labels)
+    after = mechicl.forecast_selection(paper)[labels]
     change = (after - before).view(4, 4).mean(dim=1)
     assert max(change[:2]) < -0.4 and change[2] > 0.1 and change[3].abs() < 0.08
-    assert (after - measure_labels(reference, labels, 128)).abs().mean() < 0.06
+    assert (after - measure_labels(paper, labels, 128, seed=1)).abs().mean() < 0.06
 
 
-def test_trying_only_the_likeliest_rivals_finds_the_best(paper):
-    codes = mean_field(Reference(paper, 0))
-    weights, biases = folded_unembedding(paper)
-    labels = torch.tensor([0, 6000, 11_800, 12_700, 12_799])
-    rows = torch.arange(64)
-    logits = torch.layer_norm(codes.streams(paper.W_E[labels], rows), (64,)) @ weights.T + biases
-    own = labels[:, None, None].expand(-1, 64, 1)
-    plain = logits.gather(2, own)[..., 0] - logits.scatter(2, own, -torch.inf).amax(dim=2)
-    missed = margins(codes, (weights, biases), labels, rows) - plain
-    assert missed.min() > -1e-3 and missed.mean() < 0.15
-
-
-def test_the_forecast_runs_a_few_hundred_episodes_and_ignores_weight_processing(model):
-    seen = []
-    hook = model.embed.register_forward_hook(lambda _, tokens, __: seen.append(tokens[0]))
+@torch.no_grad()
+def test_a_label_that_must_win_is_forecast_to(model):
+    model.b_U[7] += 100
     found = mechicl.forecast_selection(model)
-    hook.remove()
-    episodes = torch.cat(seen).unique(dim=0)
-    assert len(episodes) <= 512 and set(episodes[:, 1::2].flatten().tolist()) <= set(range(16, 48))
-    assert found.shape == (model.cfg.d_vocab,) and not found.requires_grad and 0 <= found.min() < found.max() <= 1
-    model.process_weights_()
-    # Rounding can swap two episodes that are equally hard, and one of them stands for a hundredth of all.
-    change = (mechicl.forecast_selection(model) - found).abs()
-    assert change.max() < 0.02 and change.median() < 1e-5
+    assert found.shape == (model.cfg.d_vocab,) and found[7] > 0.95 and found.topk(2).values[1] < 0.05
 
 
 @pytest.mark.slow
@@ -69,6 +47,7 @@ def test_every_analysis_takes_any_shape(tiny, settings):
     history = mechicl.trace_training(model.cfg.model_name, 4)
     assert len(set(check.ranks)) == 8 and check.forecast_error <= 1 and len(mechicl.plot(check).axes) == 2
     assert [each.step for each in history.snapshots] == [2, 4] and history.exposure is None
+    assert mechicl.check_program(model, 4, contexts=64).program.table.isfinite().all()
     assert mechicl.repair_model(model, spared=2).W_U.isfinite().all()
     for finding in mechicl.explain_failure(model, 4).findings:
         *parts, total = (part.value for part in finding.shortfall.values())
@@ -79,11 +58,12 @@ def test_what_does_not_apply_is_refused_plainly(tiny, model, unchecked):
     hooked = tiny()
     hooked.add_perma_hook("blocks.1.attn.hook_z", lambda z, hook: 9 * z)
     for call, message in [
-        (lambda: mechicl.forecast_selection(hooked), "A hook changes"),
         (lambda: mechicl.repair_model(hooked, spared=2), "A hook changes"),
         (lambda: mechicl.forecast_selection(tiny(clamp="copy")), "copy clamp"),
         (lambda: mechicl.forecast_selection(tiny(architecture="lstm")), "lstm|LSTM"),
         (lambda: mechicl.check_forecast(model, 3), "from 8 to"),
+        (lambda: mechicl.check_forecast(model, label_ranks=(5, 5)), "two ranks or more"),
+        (lambda: mechicl.check_forecast(model, label_ranks=(5, 500)), "out of range"),
         (lambda: mechicl.repair_model(model, spared=64), "from 0 to 63"),
     ]:
         with pytest.raises(mechicl.MechiclError, match=message):
@@ -116,18 +96,6 @@ def test_the_repair_is_saved_as_a_checkpoint_that_differs_only_in_its_output_lay
 def test_explain_s_other_modes(call, smoke_run, flag, key):
     found = json.loads(call("explain", "--checkpoint", smoke_run, "--episodes", 8, flag, "--json")[1])
     assert found[key] and all(found["tables"].values())
-
-
-def test_the_forecast_is_refused_where_its_mean_field_fails():
-    """It would give 0.001 for labels whose accuracy is 0.8."""
-    with pytest.raises(mechicl.MechiclError, match=r"would be wrong for omniglot-paper-12l.*measure_accuracy"):
-        mechicl.forecast_selection(mechicl.load("omniglot-paper-12l"))
-
-
-def test_so_is_its_check(call, smoke_run, monkeypatch):
-    monkeypatch.setattr("mechicl.studies.forecast.fidelity.missed_gain", lambda reference: 3.0)
-    status, out, err = call("explain", "--checkpoint", smoke_run, "--forecast")
-    assert (status, out) == (2, "") and "3.0 times as far" in err
 
 
 def test_episodes_that_the_run_never_saw_get_no_worth(paper):

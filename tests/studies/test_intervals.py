@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import mechicl
 from mechicl.config import Config
 from mechicl.seeds import stream
 from mechicl.studies.shared.intervals import Bootstrap
@@ -33,3 +34,10 @@ def test_an_interval_is_wide_when_few_characters_or_label_pairs_decide(cause, le
     estimate = Bootstrap(batch, LAYOUT, "icl", seed=0).mean(deciders[cause] % 2)
     assert estimate.low < estimate.value < estimate.high
     assert least < (estimate.high - estimate.low) / 2 < most
+
+
+def test_the_area_under_the_roc_curve_counts_pairs_and_halves_ties(model):
+    batch = mechicl.sample_episodes(model, "icl", 5)
+    resampled = Bootstrap(batch, model.sampler.layout, "icl", 0)
+    area = resampled.auc(torch.tensor([1.0, 2, 2, 3, 0]), torch.tensor([False, False, True, True, True]))
+    assert area.value == pytest.approx(3.5 / 6)

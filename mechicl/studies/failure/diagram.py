@@ -8,6 +8,7 @@ from matplotlib.patches import FancyBboxPatch
 
 from mechicl.studies.failure.names import Cause
 from mechicl.studies.shared.colours import LOOKUP, READOUT
+from mechicl.studies.shared.heads import place_of
 from mechicl.text import listed
 
 _HALF_WIDTH = 0.43
@@ -28,45 +29,29 @@ class Box:
     failure: Cause | None = None
 
 
-def boxes(previous_token: list[str], same_class: list[str], induction: list[str]) -> list[Box]:
-    return [
-        Box("Context's images", "", 0, 0),
-        Box("Query's image", "", 0, 1),
-        Box("Context's labels", "", 0, 2),
-        Box(
-            "Previous token",
-            f"ties each label to\nthe image before it\n{_where(previous_token)}",
-            1,
-            0,
-            ("Context's images",),
-        ),
-        Box(
-            "Same class",
-            f"averages the images\nthat look alike\n{_where(same_class)}",
-            1,
-            1,
-            ("Context's images", "Query's image"),
-        ),
-        Box("Label's code", "MLPs make a key and a\nvalue of its embedding", 1, 2, ("Context's labels",)),
+def boxes(previous_token: list[str], same_class: list[str], induction: list[str], has_mlps: bool) -> list[Box]:
+    images = "Context's images"
+    query = "Query's image"
+    labels = "Context's labels"
+    ties = f"ties each label to\nthe image before it\n{_where(previous_token)}"
+    compares = f"relate each image to\nthose that look alike\n{_where(same_class)}"
+    copies = f"attends by both, and\ncopies the labels' values\n{_where(induction)}"
+    found = [
+        Box(images, "", 0, 0),
+        Box(query, "", 0, 1),
+        Box(labels, "", 0, 2),
+        Box("Previous token", ties, 1, 0, (images,)),
+        Box("Same class", compares, 1, 1, (images, query)),
+        Box("Label's code", "its embedding becomes\na key and a value", 1, 2, (labels,)),
         Box("Match", "Does the query look like\nthe label's images here?", 2, 0.25, ("Previous token", "Same class")),
         Box("Memory", "Does it look like the\nlabel's class in training?", 2, 1.75, ("Same class", "Label's code")),
-        Box(
-            "Lookup",
-            f"attends by both, and\ncopies the labels' values\n{_where(induction)}",
-            3,
-            1,
-            ("Match", "Memory"),
-            Cause.UNDECIDED_LOOKUP,
-        ),
-        Box(
-            "Output weights",
-            "score every label against\nwhat was copied",
-            4,
-            1,
-            ("Lookup",),
-            Cause.SHORT_OUTPUT_WEIGHTS,
-        ),
+        Box("Lookup", copies, 3, 1, ("Match", "Memory"), Cause.UNDECIDED_LOOKUP),
     ]
+    if has_mlps:
+        found.append(Box("Late MLPs", "add to the label\nthat was copied", 4, 1, ("Lookup",)))
+    last = found[-1]
+    scores = "score every label against\nwhat was copied"
+    return [*found, Box("Output weights", scores, last.column + 1, 1, (last.title,), Cause.SHORT_OUTPUT_WEIGHTS)]
 
 
 def _where(heads: list[str]) -> str:
@@ -74,7 +59,7 @@ def _where(heads: list[str]) -> str:
         return "(no head found)"
     if len(heads) <= _FEW_HEADS:
         return f"({listed(heads)})"
-    layers = sorted({int(head[1:].partition("H")[0]) for head in heads})
+    layers = sorted({place_of(head)[0] for head in heads})
     span = f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[-1]}"
     return f"({len(heads)} heads, {span})"
 
@@ -82,7 +67,7 @@ def _where(heads: list[str]) -> str:
 def draw_diagram(figure: FigureBase, roles: list[Box], failures: dict[Cause, list[str]]) -> None:
     """``failures`` has the bands whose answer is lost at each step."""
     ax = figure.subplots()
-    ax.set(xlim=(-0.5, 4.5), ylim=(2.45, -0.45))
+    ax.set(xlim=(-0.5, roles[-1].column + 0.5), ylim=(2.45, -0.45))
     ax.set_axis_off()
     by_title = {box.title: box for box in roles}
     for box in roles:

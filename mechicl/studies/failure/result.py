@@ -20,9 +20,10 @@ class Explanation(Study):
     """What `explain_failure` returns. `show` prints the verdict and two of its tables.
 
     Attributes:
-        previous_token_heads: The heads with that pattern, best first.
-        same_class_heads: Likewise.
-        induction_heads: Likewise.
+        previous_token_heads: The heads with that pattern, best first, before the first induction head.
+        same_class_heads: The heads with that pattern, best first.
+        induction_heads: The induction heads, best first.
+        has_mlps: False for a model that is attention only.
         reference_band: The band that the others are compared with. It is the middle ranks, unless they fail and
             another band does far better.
         findings: One for each band, and last for the labels that training never shows. Each has its ``band``; the
@@ -41,6 +42,7 @@ class Explanation(Study):
     previous_token_heads: list[str]
     same_class_heads: list[str]
     induction_heads: list[str]
+    has_mlps: bool
     reference_band: str
     findings: list[Finding]
     episodes: int
@@ -54,7 +56,7 @@ class Explanation(Study):
     @property
     def roles(self) -> list[Box]:
         """The boxes of its diagram."""
-        return boxes(self.previous_token_heads, self.same_class_heads, self.induction_heads)
+        return boxes(self.previous_token_heads, self.same_class_heads, self.induction_heads, self.has_mlps)
 
     def measurements(self) -> dict[str, Any]:
         return super().measurements() | {"causes": {each.band: causes(each) for each in self.failing}}
@@ -121,7 +123,7 @@ class Explanation(Study):
 
     def figure(self) -> Figure:
         """The diagram, above the failure by band and what closes it."""
-        figure = Figure(figsize=(11, 7.6), layout="constrained")
+        figure = Figure(figsize=(12, 7.6), layout="constrained")
         above, below = figure.subfigures(2, 1, height_ratios=(3.2, 4.4))
         self._draw_diagram(above)
         draw_findings(below, self.findings)
@@ -132,7 +134,7 @@ class Explanation(Study):
 
         The heads are found by their attention. Scrubbing has tested the roles in ``omniglot-paper-12l`` alone.
         """
-        figure = Figure(figsize=(11, 3.2), layout="constrained")
+        figure = Figure(figsize=(12, 3.2), layout="constrained")
         self._draw_diagram(figure)
         return figure
 

@@ -8,7 +8,7 @@ from mechicl.studies.failure.interventions import choose_bonus
 from mechicl.studies.failure.result import Explanation
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.checks import checked_count
-from mechicl.studies.shared.heads import head_scores, ranked_heads
+from mechicl.studies.shared.heads import head_scores, place_of, ranked_heads
 from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.scoring import BATCH, score_episodes
 from probes import exact
@@ -77,10 +77,12 @@ def explain(reference: Reference, episodes: int) -> Explanation:
         ranked_heads(head_scores(reference.model, reference.episodes[:BATCH], pattern))
         for pattern in ("previous-token", "same-class")
     )
+    first = min(reference.induction_masks, default=reference.model.cfg.n_layers)
     return Explanation(
-        previous_token_heads=previous,
+        previous_token_heads=[head for head in previous if place_of(head)[0] < first],
         same_class_heads=same,
         induction_heads=reference.induction_heads,
+        has_mlps=not reference.model.cfg.attn_only,
         reference_band=reference.band.name,
         findings=[*findings.values(), untrained],
         episodes=episodes,

@@ -1,15 +1,14 @@
 """Each label's full-output ICL accuracy, forecast from a few episodes of its own.
 
-Measuring 13,000 labels on hundreds of episodes each would take hours. So there are two cheap kinds of evidence:
+Measuring 13,000 labels on hundreds of episodes each would take hours. So the labels go in tiers by rank, and in each:
 
-1. Every label is the right one in the same two contexts. Its margins there tell labels apart, but those contexts may be
-   easy or hard.
-2. Fresh contexts go to labels drawn at random, more to the common ones, which differ most. These have no bias, but
-   most labels get none.
-
-A logistic regression from the margins and the rank to the fresh outcomes calibrates the first kind. A label's forecast
-is that, moved towards its own fresh outcomes as far as it has any.
+1. Every label is the right one in the same few contexts. Its margins there tell the labels apart, with far less noise
+   than wins and losses would. But those contexts may be easy or hard.
+2. Fresh contexts go to labels drawn at random. These have no bias, but most labels get none.
+3. A logistic regression from the margins to the fresh wins gives every label's forecast.
 """
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -20,16 +19,16 @@ from mechicl.model.hooked import HookedModel
 from mechicl.seeds import stream
 from mechicl.studies.shared.checks import checked_seed, require_studiable
 from mechicl.studies.shared.shared_context import Contexts, three_logits
+from mechicl.studies.shared.unembedding import folded_unembedding
 from probes import exact
 
-_SHARED_CONTEXTS = 2
+_TIERS = ((128, 48), (1024, 12), (4096, 4), (math.inf, 2))
+"""Each one's last rank, and its number of shared contexts. The common labels are few, and differ most."""
+_SHALLOW = 4
+"""Up to so many layers, contexts are cheap enough to take three times as many."""
+_FRESH_CONTEXTS = 2000
+_MOST_FRESH_A_LABEL = 16
 _QUERIES = 4
-_FRESH_CONTEXTS = 16_000
-_MOST_FRESH_A_LABEL = 128
-_EQUALLY_COMMON = 16
-"""A label's share of the fresh contexts is in proportion to 1 / (rank + this)."""
-_WORTH_OF_THE_REGRESSION = 16
-"""In a label's own fresh contexts."""
 _RIDGE = 1e-4
 
 
@@ -37,7 +36,7 @@ _RIDGE = 1e-4
 def forecast_selection(model: HookedModel, seed: int = 0) -> Float[Tensor, " label"]:
     """Each label's expected full-output ICL accuracy, beside another label of middle rank.
 
-    It runs every label in two shared contexts, and calibrates the margins there on fresh episodes of labels drawn at
+    It runs every label in a few shared contexts, and calibrates the margins there on fresh episodes of labels drawn at
     random. So it follows any edit to the weights, and any hook. It takes under a minute at 12 layers.
 
     Args:
@@ -55,16 +54,24 @@ def forecast_selection(model: HookedModel, seed: int = 0) -> Float[Tensor, " lab
     require_studiable(model)
     rng = stream(checked_seed(seed), "forecast", device=model.cfg.device)
     ranks = model.sampler.layout.ranks().to(model.W_E)
-    features = torch.cat([_shared_margins(model, rng), *(ranks.log()[:, None] ** power for power in (1, 2, 3))], dim=1)
-
-    count = min(_FRESH_CONTEXTS, _MOST_FRESH_A_LABEL * len(ranks))
-    labels = torch.multinomial(1 / (ranks + _EQUALLY_COMMON), count, replacement=True, generator=rng)
-    contexts, rivals = _draw(model, count, rng)
-    wins = (_run(model, contexts, labels, rivals, "Running fresh episodes").argmax(dim=2) == 0).to(ranks).mean(dim=1)
-
-    expected = _logistic_regression(features, labels, wins)
-    total = (_WORTH_OF_THE_REGRESSION * expected).index_add(0, labels, wins)
-    return total / (_WORTH_OF_THE_REGRESSION + labels.bincount(minlength=len(ranks)))
+    weights, biases = folded_unembedding(model)
+    sizes = torch.stack([ranks.log(), model.W_E.norm(dim=1), weights.norm(dim=1), biases], dim=1)
+    effort = 3 if model.cfg.n_layers <= _SHALLOW else 1
+    forecast = torch.empty_like(ranks)
+    before = 0.0
+    for last, shared in _TIERS:
+        labels = ((ranks > before) & (ranks <= last)).nonzero()[:, 0]
+        if len(labels):
+            name = f"ranks {before + 1:,.0f} to {min(last, ranks.max().item()):,.0f}"
+            margins = _shared_margins(model, labels, effort * shared, rng, f"Running the labels of {name}")
+            count = effort * min(_FRESH_CONTEXTS, _MOST_FRESH_A_LABEL * len(labels))
+            drawn = torch.multinomial(1 / ranks[labels].sqrt(), count, replacement=True, generator=rng)
+            contexts, rivals = _draw(model, count, rng)
+            wins = _run(model, contexts, labels[drawn], rivals, "Calibrating them").argmax(dim=2) == 0
+            features = torch.cat([margins, sizes[labels]], dim=1)
+            forecast[labels] = _logistic_regression(features, drawn, wins.to(ranks).mean(dim=1))
+        before = last
+    return forecast
 
 
 def _draw(model: HookedModel, n: int, rng: Generator) -> tuple[Contexts, Int[Tensor, "n 2"]]:
@@ -82,24 +89,24 @@ def _run(
     return three_logits(model, contexts, torch.stack([right, wrong], dim=1), activity)
 
 
-def _shared_margins(model: HookedModel, rng: Generator) -> Float[Tensor, "label feature"]:
-    """In each shared context: the label's mean margin over the wrong one and over the outside, and its probability."""
-    contexts, rivals = _draw(model, _SHARED_CONTEXTS, rng)
-    every = torch.arange(model.cfg.d_vocab, device=rivals.device)
-    labels, rows = torch.cartesian_prod(every, every[:_SHARED_CONTEXTS]).T
-    logits = _run(model, contexts[rows], labels, rivals[rows], "Running every label")
-    margins = logits[..., :1] - logits[..., 1:]
-    found = torch.cat([margins, (logits / 2).softmax(dim=2)[..., :1]], dim=2)
-    return found.mean(dim=1).view(len(every), -1)
+def _shared_margins(
+    model: HookedModel, labels: Int[Tensor, " label"], count: int, rng: Generator, activity: str
+) -> Float[Tensor, "label feature"]:
+    """A label's mean margin over the wrong one and over the outside, and the log odds of its softened wins."""
+    contexts, rivals = _draw(model, count, rng)
+    right, rows = torch.cartesian_prod(labels, torch.arange(count, device=labels.device)).T
+    logits = _run(model, contexts[rows], right, rivals[rows], activity).view(len(labels), -1, 3)
+    margins = (logits[..., :1] - logits[..., 1:]).mean(dim=1)
+    return torch.cat([margins, logits.softmax(dim=2)[..., :1].mean(dim=1).logit(eps=0.01)], dim=1)
 
 
 @torch.enable_grad()
 def _logistic_regression(
-    features: Float[Tensor, "label feature"], labels: Int[Tensor, " n"], wins: Float[Tensor, " n"]
+    features: Float[Tensor, "label feature"], drawn: Int[Tensor, " n"], wins: Float[Tensor, " n"]
 ) -> Float[Tensor, " label"]:
-    seen = features[labels]
+    seen = features[drawn]
     features = F.pad((features - seen.mean(dim=0)) / seen.std(dim=0).clamp(min=1e-6), (0, 1), value=1.0)
-    seen = features[labels]
+    seen = features[drawn]
     slopes = features.new_zeros(features.shape[1], requires_grad=True)
     optimizer = torch.optim.LBFGS([slopes], max_iter=200, line_search_fn="strong_wolfe")
 

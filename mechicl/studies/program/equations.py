@@ -24,7 +24,6 @@ map to 32 stand-ins for all the labels outside the context.
 """
 
 from dataclasses import dataclass, fields
-from typing import Self
 
 import torch
 from jaxtyping import Bool, Float
@@ -65,7 +64,7 @@ class LabelTerms:
     crowding: Float[Tensor, "*label"]
 
     @classmethod
-    def of(cls, rows: Float[Tensor, "*label column"]) -> Self:
+    def of(cls, rows: Float[Tensor, "*label column"]) -> "LabelTerms":
         """From a table with the key's columns, and then a column for each number."""
         return cls(rows[..., :KEY], *rows[..., KEY:].unbind(dim=-1))
 

@@ -24,6 +24,7 @@ from probes import exact
 CONTEXTS = 48_000
 LEAST_CONTEXTS = 64
 _MOST_CONTEXTS = 500_000
+_MOST_CONTEXTS_A_LABEL = 100
 _CONTEXTS_A_STEP = 20
 _LEAST_STEPS = 20
 _BATCH = 256
@@ -49,7 +50,8 @@ def fit_program(model: HookedModel, contexts: int = CONTEXTS, seed: int = 0) -> 
 
     Args:
         model: A model from `load` or `train_model`.
-        contexts: How many contexts to fit it on, each with six queries. Fewer are quicker, and agree less.
+        contexts: How many contexts to fit it on, each with six queries. Fewer are quicker, and agree less. No more
+            than 100 for each of the model's labels are used.
         seed: The seed of those, and of the fit.
 
     Returns:
@@ -123,6 +125,7 @@ class Fit:
     def of(cls, model: HookedModel, contexts: int, seed: int) -> "Fit":
         require_studiable(model, "its answers need no program")
         contexts = checked_count("contexts", contexts, LEAST_CONTEXTS, _MOST_CONTEXTS)
+        contexts = min(contexts, _MOST_CONTEXTS_A_LABEL * model.cfg.d_vocab)
         rng = stream(checked_seed(seed), "program", device=model.cfg.device)
         fit = cls(model, gather_examples(model, contexts, rng), rng)
         fit.improve("Fitting the program")

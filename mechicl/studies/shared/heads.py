@@ -94,7 +94,7 @@ def induction_heads(model: HookedModel, episodes: Episodes) -> dict[str, float]:
     attending = ranked_heads(scores)
     if not attending:
         return {}
-    found = head_strengths(model, episodes[:EFFECT_EPISODES], {_place(head)[0] for head in attending})
+    found = head_strengths(model, episodes[:EFFECT_EPISODES], {place_of(head)[0] for head in attending})
     strengths = {head: of_head(found, head).values.item() for head in attending}
     return {head: strength for head, strength in strengths.items() if strength >= STRENGTH_THRESHOLD}
 
@@ -121,10 +121,10 @@ def head_roles(model: HookedModel, episodes: Episodes) -> dict[str, list[str]]:
 
 
 def of_head(result: probes.Result, name: str) -> probes.Result:
-    layer, head = _place(name)
+    layer, head = place_of(name)
     return result.select(layer=layer, head=head)
 
 
-def _place(name: str) -> tuple[int, int]:
+def place_of(name: str) -> tuple[int, int]:
     layer, head = name.removeprefix("L").split("H")
     return int(layer), int(head)
