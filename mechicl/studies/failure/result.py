@@ -124,9 +124,9 @@ class Explanation(Study):
     def figure(self) -> Figure:
         """The diagram, above the failure by band and what closes it."""
         figure = Figure(figsize=(12, 7.6), layout="constrained")
-        above, below = figure.subfigures(2, 1, height_ratios=(3.2, 4.4))
-        self._draw_diagram(above)
-        draw_findings(below, self.findings)
+        rows = figure.add_gridspec(2, 1, height_ratios=(3.2, 4.4))
+        self._draw_diagram(figure.add_subfigure(rows[0]))
+        draw_findings(figure.add_subfigure(rows[1]), self.findings)
         return figure
 
     def diagram(self) -> Figure:

@@ -25,7 +25,7 @@ from probes import exact
 _TIERS = ((128, 48), (1024, 12), (4096, 4), (math.inf, 2))
 """Each one's last rank, and its number of shared contexts. The common labels are few, and differ most."""
 _SHALLOW = 4
-"""Up to so many layers, contexts are cheap enough to take three times as many."""
+"""Up to so many layers, contexts are cheap enough to take twice as many."""
 _FRESH_CONTEXTS = 2000
 _MOST_FRESH_A_LABEL = 16
 _QUERIES = 4
@@ -56,7 +56,7 @@ def forecast_selection(model: HookedModel, seed: int = 0) -> Float[Tensor, " lab
     ranks = model.sampler.layout.ranks().to(model.W_E)
     weights, biases = folded_unembedding(model)
     sizes = torch.stack([ranks.log(), model.W_E.norm(dim=1), weights.norm(dim=1), biases], dim=1)
-    effort = 3 if model.cfg.n_layers <= _SHALLOW else 1
+    effort = 2 if model.cfg.n_layers <= _SHALLOW else 1
     forecast = torch.empty_like(ranks)
     before = 0.0
     for last, shared in _TIERS:
