@@ -1,4 +1,4 @@
-"""Figures as inline SVG, whose text keeps a readable size on any screen."""
+"""The chart of accuracies, as inline SVG, whose text keeps a readable size on any screen."""
 
 import io
 from functools import partial
@@ -40,10 +40,10 @@ def accuracy_chart(bands: list[Accuracy]) -> Markup:
     ax.set(ylabel="share of episodes", ylim=(-0.03, 1.03))
     seaborn.despine(ax=ax)
     figure.legend(loc="outside lower center", frameon=False)
-    return svg(figure)
+    return _svg(figure)
 
 
-def svg(figure: Figure) -> Markup:
+def _svg(figure: Figure) -> Markup:
     """Matplotlib escapes the figure's text."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "mechicl"}):
         nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))

@@ -10,6 +10,8 @@ from torch import Tensor
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_pairs
 from mechicl.report.heads import Head, switched_off
+from mechicl.report.program import agrees
+from mechicl.studies.program.program import Program
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.intervals import Bootstrap, Estimate
 from mechicl.studies.shared.scoring import Scored, score_episodes
@@ -48,7 +50,12 @@ class Experiment:
 
 
 def run_experiments(
-    model: HookedModel, heads: list[Head], means: Float[Tensor, "layer position head d_head"], n: int, seed: int
+    model: HookedModel,
+    heads: list[Head],
+    means: Float[Tensor, "layer position head d_head"],
+    program: Program | None,
+    n: int,
+    seed: int,
 ) -> dict[str, Experiment]:
     """A model without a previous-token head lacks that experiment."""
     layout = model.sampler.layout
@@ -66,17 +73,21 @@ def run_experiments(
         sought["head"] = _wrong_preference
         if _is_clear(model, before, changed["head"], _wrong_preference, seed):
             break
-    # An episode that shows every effect lets the reader go from one experiment to the next with the same pictures.
-    merit = sum((sought[name](after).float() for name, after in changed.items()), before.full)
-    merit += _fails_at_the_ends(model, episodes) / 2
+    # An example teaches most if the program gets it right, and if it serves the other experiments too.
+    telling = {name: sought[name](after) & _foreseen(program, before) for name, after in changed.items()}
+    for name in ends:
+        telling[name] &= _foreseen(program, changed[name])
+    shared = (sum(telling.values()) + _fails_at_the_ends(model, episodes)) / (len(telling) + 2)
     found = {
-        name: _compare(model, (middle, before), (ends.get(name, middle), after), sought[name], merit, seed)
+        name: _compare(
+            model, (middle, before), (ends.get(name, middle), after), sought[name], telling[name] + shared, seed
+        )
         for name, after in changed.items()
     }
     if broken:
         after = replace(found["head"].after, off=[head.name for head in broken])
         found["head"] = replace(found["head"], after=after, control=_control(model, episodes, heads, broken, means))
-    return found | {"memory": _memory(model, n, seed)}
+    return found | {"memory": _memory(model, program, n, seed)}
 
 
 def rates_table(experiments: dict[str, Experiment]) -> Table:
@@ -88,6 +99,10 @@ def rates_table(experiments: dict[str, Experiment]) -> Table:
     }
     caption = "The guided experiments over many episodes. The right label is always the one that the context gives."
     return Table.of(caption, ["experiment", "stage", "ranks", "measure"], cells)
+
+
+def _foreseen(program: Program | None, scored: Scored) -> Bool[Tensor, " episode"]:
+    return agrees(program, scored) if program else torch.ones_like(scored.outside)
 
 
 def _fails_at_the_ends(model: HookedModel, episodes: Episodes) -> Float[Tensor, " episode"]:
@@ -121,14 +136,15 @@ def _control(
     return min((score_episodes(model, episodes, group).two_choice.mean().item() for group in groups), default=None)
 
 
-def _memory(model: HookedModel, n: int, seed: int) -> Experiment:
+def _memory(model: HookedModel, program: Program | None, n: int, seed: int) -> Experiment:
     """Two training classes take each other's labels: those of middle rank if memory wins there, else the commonest."""
     layout = model.sampler.layout
     for ranks in (layout.middle_ranks(), layout.commonest_ranks()):
         pairs = sample_pairs(model, "conflict", n, seed=seed, label_ranks=ranks)
         before = score_episodes(model, pairs.clean)
         after = score_episodes(model, pairs.corrupt)
-        experiment = _compare(model, (ranks, before), (ranks, after), _other_label, before.full, seed)
+        merit = _foreseen(program, after).float()
+        experiment = _compare(model, (ranks, before), (ranks, after), _other_label, merit, seed)
         if experiment.clear and experiment.after.rates["other_label"].value > 0.5:
             break
     return experiment

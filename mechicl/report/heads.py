@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
-from mechicl.studies.shared.heads import EFFECT_EPISODES, has_role, head_scores, head_strengths
+from mechicl.studies.failure.result import Explanation
+from mechicl.studies.shared.heads import EFFECT_EPISODES, head_scores, head_strengths
 from mechicl.studies.shared.scoring import Edit
 from mechicl.task.episodes import Episodes
-from mechicl.task.patterns import PATTERNS
 from probes import record
 
 
@@ -26,13 +26,18 @@ class Head:
     strength: float | None
 
 
-def describe_heads(model: HookedModel, episodes: Episodes) -> list[Head]:
-    scores = {each: head_scores(model, episodes, each).select(measure="score").values.flatten() for each in PATTERNS}
+def describe_heads(model: HookedModel, explanation: Explanation, episodes: Episodes) -> list[Head]:
+    """Their roles are the explanation's, so that the switches and the diagram name the same heads."""
+    named = {
+        "previous-token": explanation.previous_token_heads,
+        "same-class": explanation.same_class_heads,
+        "induction": explanation.induction_heads,
+    }
+    scores = {each: head_scores(model, episodes, each).select(measure="score").values.flatten() for each in named}
     strengths = head_strengths(model, episodes[:EFFECT_EPISODES]).values.flatten().tolist()
     heads = []
     for number, (name, strength) in enumerate(zip(model.all_head_labels(), strengths, strict=True)):
-        own = {pattern: values[number].item() for pattern, values in scores.items()}
-        roles = {pattern: score for pattern, score in own.items() if has_role(pattern, score, strength)}
+        roles = {role: scores[role][number].item() for role, names in named.items() if name in names}
         layer, index = divmod(number, model.cfg.n_heads)
         heads.append(Head(name, layer, index, roles, None if math.isnan(strength) else strength))
     return heads

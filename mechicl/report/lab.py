@@ -9,23 +9,31 @@ from mechicl.errors import MechiclError
 from mechicl.model.embedding import FIRST_ADDED
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_episodes
+from mechicl.progress import progress
 from mechicl.report import network
+from mechicl.report.account import causes_by_band
 from mechicl.report.arrays import Json, packed
 from mechicl.report.experiments import Experiment, run_experiments
 from mechicl.report.gallery import gallery, slider_stops
 from mechicl.report.heads import describe_heads, mean_outputs
+from mechicl.report.program import agreement, fit_briefly, program_data
+from mechicl.studies.failure.result import Explanation
+from mechicl.studies.shared.intervals import Estimate
+from mechicl.task.layout import band_name
 from probes import exact
 
 MOST_BYTES = 14_000_000
 """Of the data, which leaves a megabyte of the page's 15 for the rest."""
 MOST_PRODUCTS = 40_000_000
 """In one pass. The paper's 12 layers need 11 million, and a change with a patch takes two passes."""
-_HEAD_EPISODES = 256
+_HEAD_EPISODES = 512
 
 
 @dataclass(frozen=True)
 class Lab:
     experiments: dict[str, Experiment]
+    agreement: Estimate | None
+    """The program's with the model, if there is one."""
     data: Json
 
 
@@ -35,17 +43,22 @@ class CannotRun(MechiclError):
 
 @torch.no_grad()
 @exact
-def build_lab(model: HookedModel, episodes: int, seed: int) -> Lab:
+def build_lab(model: HookedModel, explanation: Explanation, seed: int, with_program: bool) -> Lab:
     """Heads are described on the episodes of ``seed``, and the experiments run on those of the next."""
     _check_speed(model)
     layout = model.sampler.layout
-    found_on = sample_episodes(model, "icl", _HEAD_EPISODES, seed=seed, label_ranks=layout.middle_ranks())
-    heads = describe_heads(model, found_on)
+    episodes = explanation.episodes
+    usual = next(ranks for ranks in layout.label_bands() if band_name(ranks) == explanation.reference_band)
+    found_on = sample_episodes(model, "icl", _HEAD_EPISODES, seed=seed, label_ranks=usual)
+    heads = describe_heads(model, explanation, found_on)
     means = mean_outputs(model, found_on)
-    experiments = run_experiments(model, heads, means, episodes, seed + 1)
+    program = fit_briefly(model, episodes, seed) if with_program else None
+    with progress("Running the guided experiments", None):
+        experiments = run_experiments(model, heads, means, program, episodes, seed + 1)
     stages = [stage for each in experiments.values() for stage in (each.before, each.after)]
     shown = found_on.tokens.new_tensor([stage.tokens for stage in stages])
     stops = slider_stops(model, shown)
+    checked = shown[[0, 1, -1]]
     data = {
         "trainedLabels": layout.trained_labels,
         "labelsPerClass": layout.labels_per_class,
@@ -59,13 +72,15 @@ def build_lab(model: HookedModel, episodes: int, seed: int) -> Lab:
         "gallery": gallery(model, shown, stops),
         "transformer": network.transformer(model),
         "encoder": network.encoder(model),
-        "expected": network.expected(model, shown[[0, 1, -1]]),
+        "expected": network.expected(model, checked),
+        "causes": causes_by_band(explanation),
+        "program": program and program_data(program, checked),
     }
     if (size := len(json.dumps(data))) > MOST_BYTES:
         raise CannotRun(
             f"Its weights and images would take {size / 1e6:.1f} MB, and a page holds {MOST_BYTES / 1e6:g}."
         )
-    return Lab(experiments, data)
+    return Lab(experiments, agreement(program, episodes, seed + 1) if program else None, data)
 
 
 def _check_speed(model: HookedModel) -> None:

@@ -5,12 +5,13 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
-from mechicl.report.charts import accuracy_chart, svg
+from mechicl.report.account import tiers
+from mechicl.report.charts import accuracy_chart
 from mechicl.report.experiments import rates_table
 from mechicl.report.overview import Overview
 from mechicl.task.layout import band_name
 
-_STYLES = ("page", "lab", "media")
+_STYLES = ("page", "lab", "diagram", "media")
 _SCRIPTS = (
     # The model
     "data",
@@ -18,7 +19,9 @@ _SCRIPTS = (
     "encoder",
     "strokes",
     "tokens",
+    "mends",
     "interventions",
+    "program",
     "check",
     # What the reader has made of it
     "state",
@@ -30,7 +33,9 @@ _SCRIPTS = (
     "episode",
     "attention",
     "ranks",
+    "terms",
     "heads",
+    "causes",
     "patch",
     "pad",
     "editor",
@@ -57,7 +62,7 @@ def render(overview: Overview, flags: str) -> str:
         data_flag=data_flag(model.config.data),
         band_name=band_name,
         accuracy_chart=accuracy_chart(overview.bands),
-        diagram=overview.has_icl and svg(explanation.figure()),
+        tiers=tiers(explanation),
         tables=[overview.accuracy.tables()["accuracy"], *evidence, *([rates_table(lab.experiments)] if lab else [])],
         styles=_joined("css", _STYLES),
         scripts=_joined("js", _SCRIPTS),

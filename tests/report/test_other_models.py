@@ -32,7 +32,7 @@ def test_names_stay_text_and_a_model_without_icl_says_so(browse, report, smoke_r
     run = shutil.copytree(smoke_run, tmp_path / "<b id=x>&amp;" / "script>")
     page = browse(report(run, "--step", 20))
     assert page.inner_text("h1") == str(run) and page.locator("#x").count() == 0
-    assert "no in-context learning" in page.inner_text(".lede")
+    assert "no clear in-context learning" in page.inner_text(".lede")
     for command in page.locator("#commands code").all_inner_texts():
         assert shlex.split(command)[3:7] == ["--checkpoint", str(run), "--step", "20"]
     said = morals(page)
@@ -54,10 +54,12 @@ def test_a_model_that_does_not_fail_is_not_said_to(browse, report):
     "settings",
     [{"clamp": "previous-token,match"}, {"layers": 1, "mlp_width": 0, "labels_per_class": 2, "image_size": 21}],
 )
-def test_clamps_and_other_shapes_run_as_in_pytorch(browse, report, tiny, settings):
+def test_clamps_and_other_shapes_run_as_in_pytorch(browse, report, tiny, settings, monkeypatch):
+    # So that they get a program too, which the page checks against PyTorch's as it starts.
+    monkeypatch.setattr("mechicl.report.overview.has_icl", lambda _: True)
     model = tiny(**settings)
     page = browse(report(model.cfg.model_name, episodes=8))
-    assert all(morals(page).values())
+    assert all(morals(page).values()) and "The program answers" in page.inner_text("#about-program")
     assert_runs(page, model)
 
 

@@ -6,6 +6,11 @@ import pytest
 import torch
 
 import mechicl
+from mechicl.report.program import fit_briefly
+from mechicl.studies.failure.factors import Pass
+from mechicl.studies.failure.interventions import with_decided_lookup, with_equal_output_weights
+from mechicl.studies.shared.reference import Reference
+from mechicl.studies.shared.unembedding import folded_unembedding
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +73,7 @@ def test_its_logits_and_its_attention_are_pytorch_s(page, model):
 
 def test_a_head_that_is_off_gives_its_mean_and_a_patch_is_a_patch(page, model):
     tokens = episode(page)
-    _, usual = model.run_with_cache(mechicl.sample_episodes(model, "icl", 256, label_ranks=(800, 1200)).tokens)
+    _, usual = model.run_with_cache(mechicl.sample_episodes(model, "icl", 512, label_ranks=(800, 1200)).tokens)
 
     def off(z, hook):
         z[:, :, 2] = usual[hook.name].mean(dim=0)[:, 2]
@@ -92,8 +97,30 @@ def test_a_head_that_is_off_gives_its_mean_and_a_patch_is_a_patch(page, model):
             assert_logits(page, model.run_with_hooks(tokens, fwd_hooks=[(name, patch)]))
 
 
+def test_the_terms_are_the_program_s_and_the_mends_are_the_explanation_s(page, model):
+    program = fit_briefly(model, 64, seed=0)
+    reference = Reference(model, seed=0)
+    for name in ("rarest", "commonest"):
+        page.click(f"#experiments [value={name}]")
+        tokens = episode(page)
+        expected = program.terms(tokens)
+        found = page.evaluate("mechicl.terms()")
+        assert found["outside"] == pytest.approx(expected.pop("outside").item(), abs=0.01)
+        for terms in found["terms"]:
+            pair = tokens[0, 1::2].tolist().index(terms["label"])
+            assert all(terms[key] == pytest.approx(each[0, pair].item(), abs=0.01) for key, each in expected.items())
+        assert page.locator("#term-copy td").all_inner_texts() == [f"{each['copy']:z.1f}" for each in found["terms"]]
+        run = Pass.of(reference, tokens)
+        page.check("#mend-lookup")
+        assert_logits(page, with_decided_lookup(reference, tokens, run)[:, None])
+        page.uncheck("#mend-lookup")
+        page.check("#mend-lengths")
+        length = folded_unembedding(model)[0][:12_800].norm(dim=1).mean()
+        assert_logits(page, length * with_equal_output_weights(reference, run)[:, None])
+
+
 def test_each_experiment_says_what_the_model_did(page, model):
-    morals = {"head": "tie each label", "rarest": "Rare labels", "commonest": "commonest", "memory": "overrules"}
+    morals = {"head": "tie each label", "rarest": "output weights", "commonest": "commonest", "memory": "overrules"}
     tags = {}
     for name, moral in morals.items():
         page.click(f"#experiments [value={name}]")
@@ -189,12 +216,13 @@ def test_it_can_be_read_on_a_phone_on_paper_and_in_forced_colours(page):
         page.set_viewport_size({"width": width, "height": 740})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         sizes = page.evaluate(
-            """[...document.querySelectorAll('svg:not(.picture)')].map(svg =>
+            """[...document.querySelectorAll('.chart svg')].map(svg =>
             svg.getBoundingClientRect().width / svg.viewBox.baseVal.width
             * Math.min(...[...svg.querySelectorAll('text')].map(text => parseFloat(text.style.fontSize))))"""
         )
-        assert len(sizes) == 2 and min(sizes) >= 11
-    assert page.evaluate("document.querySelector('.diagram').scrollLeft") == 0
+        assert len(sizes) == 1 and min(sizes) >= 11
+    fits = page.locator(".box").evaluate_all("all => all.map(each => each.scrollWidth <= each.clientWidth)")
+    assert fits == [True] * 11
     assert not re.search(r"[-−]0\.0+\b", page.inner_text("main"))
 
     def style(selector, name):

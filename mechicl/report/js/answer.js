@@ -39,6 +39,7 @@ function answerNotes(result) {
   if (state.off.length)
     notes.push(state.off.length === 1 ? `${state.off[0]} is off.` : `${state.off.length} heads are off.`);
   if (state.patch) notes.push("A patch is on.");
+  if (state.mends.length) notes.push(state.mends.length === 1 ? "A cause is undone." : "Both causes are undone.");
   return notes;
 }
 
@@ -76,8 +77,9 @@ function drawAnswer(result) {
       { className: standingOf(label, tokens) },
       element("td", {}, `${label} (${standingOf(label, tokens)})`),
       element("td", {}, isTrained(label) ? counted(rankOf(label)) : "none"),
+      element("td", {}, fixed(state.mends.includes("lengths") ? OUTPUT.usual : OUTPUT.lengths[label], 0)),
       element("td", {}, fixed(logits[label] - mean, 1)),
-      element("td", { className: "chance" }, bar(probabilities[label]), fixed(probabilities[label], 2)),
+      element("td", {}, fixed(probabilities[label], 2)),
     ),
   );
   byId("answers").replaceChildren(...rows);

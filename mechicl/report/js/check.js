@@ -5,6 +5,15 @@ const EMBEDDING_TOLERANCE = 0.001; // As a share of the embedding's largest valu
 
 const largest = (numbers) => Math.max(...numbers.map(Math.abs));
 
+function checkProgram() {
+  for (const [index, { tokens }] of data.expected.episodes.entries()) {
+    const { terms, outside } = runProgram(run({ tokens }));
+    const [first, theirs] = data.program.expected[index];
+    const error = largest([terms[0].logit - first, outside - theirs]);
+    if (!(error <= LOGIT_TOLERANCE)) throw new Error("Its program's logits here are not PyTorch's.");
+  }
+}
+
 // Throws if it cannot. The comparisons are written so that NaN fails them.
 function checkAgainstPyTorch() {
   for (const { tokens, labels, logits } of data.expected.episodes) {
@@ -12,6 +21,7 @@ function checkAgainstPyTorch() {
     const error = largest(labels.map((label, index) => ours[label] - logits[index]));
     if (!(error <= LOGIT_TOLERANCE)) throw new Error(`Its logits here are ${error.toFixed(2)} away from PyTorch's.`);
   }
+  if (data.program) checkProgram();
   const { picture, embedding } = data.expected;
   const error = largest(encode(picture).map((value, index) => value - embedding[index]));
   if (!(error <= EMBEDDING_TOLERANCE * largest(embedding))) {

@@ -30,6 +30,7 @@ const QUERY = POSITIONS - 1;
 
 const range = (length) => Array.from({ length }, (_, index) => index);
 const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
+const dot = (a, b) => a.reduce((total, value, index) => total + value * b[index], 0);
 const rowOf = (table, row, width = WIDTH) => table.subarray(row * width, (row + 1) * width);
 
 const PICTURE_PLACES = range(POSITIONS).filter((position) => position % 2 === 0);

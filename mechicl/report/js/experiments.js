@@ -4,15 +4,24 @@
 // A triangle with a stroke through it, so that one click shows a drawn character before the reader draws their own.
 const FIRST_DRAWING = "34181a524e523418-1838543c";
 
+const STAGES = ["after", "before", "mended"];
+
+// Only the failures under other labels have a cause to undo, and only if the explanation found one.
+const causeOf = (name) =>
+  ["rarest", "commonest"].includes(name) && data.experiments[name].clear
+    ? data.causes[data.experiments[name].after.ranks]
+    : undefined;
+const hasStage = (name, when) => name in data.experiments && (when !== "mended" || causeOf(name) !== undefined);
+
 function stageState(name, when) {
-  const { tokens, off } = data.experiments[name][when];
-  return { ...START, tokens, off, experiment: name };
+  const { tokens, off } = data.experiments[name][when === "before" ? "before" : "after"];
+  return { ...START, tokens, off, mends: when === "mended" ? [causeOf(name).mend] : [], experiment: name };
 }
 
 function whatHappened(name) {
   const before = run(stageState(name, "before"));
   const after = run(stageState(name, "after"));
-  return `In our example it answered ${answerPhrase(before)}. Then it answered ${answerPhrase(after)}.`;
+  return `In the example that we chose, it answered ${answerPhrase(before)}. Then it answered ${answerPhrase(after)}.`;
 }
 
 function rateChange(name, measure) {
@@ -46,21 +55,36 @@ function headStory() {
   };
 }
 
-const REASONS = {
-  rarest:
-    "Rare labels make this model fail. Training seldom asked for them, so they are copied weakly: " +
-    "well enough to beat one other label, but not the best of all the rest.",
-  commonest:
-    "The commonest labels make this model fail. Memory always answered for them in training, " +
-    "so they never had to be copied.",
+const CAUSES = {
+  lookup: {
+    remedy: "Making the heads attend to one label alone",
+    reason:
+      "The heads do not decide between these labels. They copy a blend, which fits a third label better than either.",
+  },
+  lengths: {
+    remedy: "Giving one length to all labels' output weights, which turn a copy into a score,",
+    reason: "These labels are copied, but their output weights are short. So a label with longer ones outscores them.",
+  },
 };
 
 function rankStory(name) {
   const { before, after, clear } = data.experiments[name];
+  const did = `We kept the pictures, and slid both labels from ranks ${before.ranks} to ranks ${after.ranks}.`;
+  const saw = `${OVER_MANY}, selection failures are ${rateChange(name, "selection_failure")}.`;
+  const cause = causeOf(name);
+  if (!clear)
+    return { did, saw, moral: `These episodes show no clear rise in selection failures under the ${name} labels.` };
+  if (!cause)
+    return {
+      did,
+      saw,
+      moral: `The ${name} labels make this model fail, but neither cause that we test explains most of it.`,
+    };
+  const { remedy, reason } = CAUSES[cause.mend];
   return {
-    did: `We kept the pictures, and slid both labels from ranks ${before.ranks} to ranks ${after.ranks}.`,
-    saw: `${OVER_MANY}, selection failures are ${rateChange(name, "selection_failure")}.`,
-    moral: clear ? REASONS[name] : `These episodes show no clear rise in selection failures under the ${name} labels.`,
+    did,
+    saw: `${saw} ${remedy} makes up for ${cause.closed < 1 ? percent(cause.closed) : "all"} of them.`,
+    moral: reason,
   };
 }
 
@@ -107,8 +131,8 @@ const told = {};
 
 function stageShown() {
   const name = state.experiment;
-  const caseOf = ({ tokens, off, patch }) => JSON.stringify([tokens, off, patch]);
-  return ["after", "before"].find((when) => data.experiments[name] && caseOf(stageState(name, when)) === caseOf(state));
+  const caseOf = ({ tokens, off, patch, mends }) => JSON.stringify([tokens, off, patch, mends]);
+  return STAGES.find((when) => hasStage(name, when) && caseOf(stageState(name, when)) === caseOf(state));
 }
 
 // A story stays when the reader goes on by hand, so that the controls below it do not move.
@@ -126,7 +150,10 @@ function drawExperiment(result) {
   for (const button of byId("experiments").children) {
     button.setAttribute("aria-pressed", button.value === state.experiment);
   }
-  for (const button of byId("stages").children) button.setAttribute("aria-pressed", button.value === stage);
+  for (const button of byId("stages").children) {
+    button.setAttribute("aria-pressed", button.value === stage);
+    button.hidden = !hasStage(state.experiment, button.value);
+  }
   byId("stages").hidden = !data.experiments[state.experiment];
   byId("story").classList.toggle("told", story !== null);
   byId("story").classList.toggle("past", state.experiment in data.experiments && !stage);

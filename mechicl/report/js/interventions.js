@@ -1,4 +1,4 @@
-// Running the model under its clamps, with heads switched off, and with a patch.
+// Running the model under its clamps, with heads switched off, with a patch, and with the causes of failure undone.
 
 const ROLES = ["previous-token", "same-class", "induction"];
 
@@ -78,7 +78,7 @@ function replacing(target, heads, positions, sources) {
 }
 
 // With a patch, the result holds the counterfactual's own run as `other`. Heads that are off are off in both.
-function runAfresh(tokens, drawings, off, patch) {
+function runAfresh(tokens, drawings, off, patch, mends) {
   const hooks = [clamping(tokens)];
   const other = patch && run({ tokens: COUNTERFACTUALS[patch.from].of(tokens), drawings, off });
   if (patch) {
@@ -86,8 +86,10 @@ function runAfresh(tokens, drawings, off, patch) {
   }
   const silenced = data.heads.filter((head) => off.includes(head.name));
   hooks.push(replacing("z", silenced, range(POSITIONS), data.means));
+  if (mends.includes("lookup")) hooks.push(deciding(run({ tokens, drawings, off, patch })));
   const embeddings = tokens.map((token) => embeddingOf(token, drawings));
-  const { logits, cache } = forward(embeddings, hooks);
+  const { cache, ...output } = forward(embeddings, hooks);
+  const logits = mends.includes("lengths") ? logitsAtOneLength(output.last) : output.logits;
   const answer = logits.reduce((best, logit, label) => (logit > logits[best] ? label : best), 0);
   return { tokens, embeddings, logits, cache, answer, other };
 }
@@ -96,9 +98,9 @@ const MOST_RUNS = 32;
 const runs = new Map();
 
 // Several views may ask for one run, and many changes need no new one.
-function run({ tokens, drawings = [], off = [], patch = null }) {
-  const key = JSON.stringify([tokens, drawings, off, patch]);
+function run({ tokens, drawings = [], off = [], patch = null, mends = [] }) {
+  const key = JSON.stringify([tokens, drawings, off, patch, mends]);
   if (runs.size >= MOST_RUNS) runs.clear();
-  if (!runs.has(key)) runs.set(key, runAfresh(tokens, drawings, off, patch));
+  if (!runs.has(key)) runs.set(key, runAfresh(tokens, drawings, off, patch, mends));
   return runs.get(key);
 }

@@ -13,7 +13,9 @@ function start() {
   setUpEpisode();
   setUpAttention();
   setUpRanks();
+  setUpTerms();
   setUpHeads();
+  setUpCauses();
   setUpPatch();
   setUpEditor();
   setUpExperiments();
@@ -25,13 +27,16 @@ function start() {
     // The tokens that are shown.
     episode: () => [...state.tokens],
 
-    // The query's logits, with the heads that are off and the patch that is on, if any.
+    // The query's logits, under the page's present switches and patch.
     logits(given = state.tokens) {
       const tokens = Array.from(given);
       checkTokens(tokens, state.drawings);
       insist(!state.patch || labelsOf(tokens).length === 2, "A patch needs an episode with two different labels.");
       return Array.from(run({ ...state, tokens }).logits);
     },
+
+    // The program's terms for each label of the episode, and the logit of the outside. A model without ICL has none.
+    terms: () => data.program && runProgram(run(state)),
 
     // A drawn picture's rows, with 1 for white, as `model.tokenize` takes them in Python.
     pixels(token) {

@@ -10,6 +10,7 @@ const START = {
   drawings: [],
   off: [],
   patch: null,
+  mends: [],
   look: clearestHead().name, // Whose attention is shown,
   from: QUERY, // and from which position.
   experiment: null,
@@ -22,6 +23,7 @@ function addressOf(state) {
   const fields = new URLSearchParams({ tokens: state.tokens.join(".") });
   if (state.off.length) fields.set("off", state.off.join("."));
   if (state.patch) fields.set("patch", PATCH_FIELDS.map((field) => state.patch[field]).join("."));
+  if (state.mends.length) fields.set("mends", state.mends.join("."));
   if (state.look !== START.look) fields.set("look", state.look);
   if (state.from !== START.from) fields.set("from", state.from);
   if (state.experiment) fields.set("experiment", state.experiment);
@@ -54,6 +56,7 @@ function stateOf(address) {
     drawings: range(POSITIONS).map((drawing) => fields.get(`drawing${drawing}`)),
     off: fields.get("off")?.split(".") ?? [],
     patch: fields.has("patch") ? patchOf(fields.get("patch")) : null,
+    mends: fields.get("mends")?.split(".") ?? [],
     look: fields.get("look") ?? START.look,
     from: Number(fields.get("from") ?? START.from),
     experiment: fields.get("experiment"),
@@ -69,6 +72,7 @@ function stateOf(address) {
       data.heads.some((head) => head.name === name),
       `There is no head ${name}.`,
     );
+  for (const name of state.mends) insist(MENDS.includes(name), `There is no cause ${name}.`);
   insist(GROUPS.has(state.look), `There is no head ${state.look}.`);
   insist(range(POSITIONS).includes(state.from), `There is no position ${fields.get("from")}.`);
   insist([null, ...EXPERIMENT_NAMES].includes(state.experiment), `There is no experiment ${state.experiment}.`);

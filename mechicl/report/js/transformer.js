@@ -52,21 +52,27 @@ function softmax(scores) {
 // Where one head looks from one position. Writing to it changes the pattern.
 const attentionRow = (pattern, head, from) => rowOf(pattern, head * POSITIONS + from, POSITIONS);
 
-function attend(queries, keys) {
-  const pattern = new Float32Array(HEADS * POSITIONS * POSITIONS);
+function attentionScores(queries, keys) {
+  const scores = new Float32Array(HEADS * POSITIONS * POSITIONS).fill(-Infinity);
   for (let head = 0; head < HEADS; head++) {
     for (let from = 0; from < POSITIONS; from++) {
-      const scores = new Float32Array(from + 1);
+      const row = attentionRow(scores, head, from);
       for (let to = 0; to <= from; to++) {
         let product = 0;
         for (let index = head * HEAD_WIDTH; index < (head + 1) * HEAD_WIDTH; index++) {
           product += queries[from * WIDTH + index] * keys[to * WIDTH + index];
         }
-        scores[to] = product / Math.sqrt(HEAD_WIDTH);
+        row[to] = product / Math.sqrt(HEAD_WIDTH);
       }
-      attentionRow(pattern, head, from).set(softmax(scores));
     }
   }
+  return scores;
+}
+
+function patternOf(scores) {
+  const pattern = new Float32Array(scores.length);
+  for (let row = 0; row < HEADS * POSITIONS; row++)
+    pattern.set(softmax(rowOf(scores, row, POSITIONS)), row * POSITIONS);
   return pattern;
 }
 
@@ -88,7 +94,7 @@ function mix(pattern, values) {
 // Each of `hooks` gets (site, layer, activation), and may write to the activation. The cache holds what they left.
 function forward(embeddings, hooks) {
   const model = data.transformer;
-  const cache = { stream: [], pattern: [], z: [], mlp: [] };
+  const cache = { stream: [], scores: [], pattern: [], z: [], mlp: [] };
   let x = new Float32Array(POSITIONS * WIDTH);
   embeddings.forEach((embedding, position) => rowOf(x, position).set(embedding));
   x = added(x, model.positions);
@@ -100,7 +106,8 @@ function forward(embeddings, hooks) {
     };
     x = hooked("stream", x);
     const normal = layerNorm(x, block.norm1);
-    const pattern = hooked("pattern", attend(linear(normal, block.query), linear(normal, block.key)));
+    const scores = hooked("scores", attentionScores(linear(normal, block.query), linear(normal, block.key)));
+    const pattern = hooked("pattern", patternOf(scores));
     const z = hooked("z", mix(pattern, linear(normal, block.value)));
     x = added(x, linear(z, block.output));
     if (block.mlpIn) {
@@ -108,6 +115,6 @@ function forward(embeddings, hooks) {
       x = added(x, hooked("mlp", linear(neurons, block.mlpOut)));
     }
   }
-  const logits = linear(layerNorm(rowOf(x, QUERY), model.finalNorm), model.unembed);
-  return { logits, cache };
+  const last = rowOf(x, QUERY);
+  return { logits: linear(layerNorm(last, model.finalNorm), model.unembed), last, cache };
 }

@@ -1,0 +1,39 @@
+// The program's terms for the episode that is shown, and whether its answer is the model's.
+
+// A term's zero is arbitrary, so match and memory show how far each label is ahead of the other.
+const lead = (name) => (own, other) => (own[name] > other[name] ? `+${fixed(own[name] - other[name], 1)}` : "");
+
+const TERM_CELLS = {
+  match: lead("match"),
+  memory: lead("memory"),
+  attention: (own) => fixed(own.attention, 2),
+  copy: (own) => fixed(own.copy, 1),
+  logit: (own) => fixed(own.logit, 1),
+};
+
+function aboutTheProgram({ tokens, answer }, { terms, outside }) {
+  const best = terms.reduce((first, second) => (second.logit > first.logit ? second : first));
+  const predicted = best.logit >= outside ? best.label : null;
+  const said = `The program answers ${predicted === null ? "outside" : `label ${predicted}`}`;
+  if (state.off.length || state.patch || state.mends.length) {
+    return `${said}. It stands for the whole model, so no switch or patch moves it.`;
+  }
+  const agrees = predicted === (labelsOf(tokens).includes(answer) ? answer : null);
+  return agrees ? `${said}, as the model does.` : `${said}, but the model does not.`;
+}
+
+function drawTerms(result) {
+  const found = runProgram(result);
+  const [first, second] = found.terms;
+  const fill = (row, texts) => texts.forEach((text, index) => (byId(row).children[index + 1].textContent = text));
+  const heading = ({ label }) => `${label}\n(${standingOf(label, result.tokens)})`;
+  fill("term-labels", found.terms.map(heading));
+  for (const [name, cell] of Object.entries(TERM_CELLS))
+    fill(`term-${name}`, [cell(first, second), cell(second, first)]);
+  byId("term-outside").textContent = fixed(found.outside, 1);
+  write(byId("about-program"), aboutTheProgram(result, found));
+}
+
+function setUpTerms() {
+  if (data.program) views.push(drawTerms);
+}
