@@ -46,7 +46,7 @@ def attribute_attention(
 
     The sources are the token's ``embedding``, its ``position`` if positions are added to it, each earlier head and MLP,
     and the ``biases``. The softmax cannot see what all keys' scores share, so a large term may explain nothing. Give
-    ``against`` to take that part away.
+    ``against`` to take that part away. Where scores have a soft cap, as in Gemma 2, these are the scores before it.
 
     Args:
         head: Its name, such as ``L5H6``.

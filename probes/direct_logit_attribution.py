@@ -8,15 +8,17 @@ from torch import Tensor
 from probes.core.averaging import Measured, average
 from probes.core.checks import Model, ProbeError, check_choice, check_precision, checked_answers, holds, largest
 from probes.core.layers import weight_and_bias
+from probes.core.logit_map import LogitMap, scales_logits, soft_cap
 from probes.core.model_facts import has_mlps, neurons_per_layer, norm_of, refusal
 from probes.core.modes import probe
 from probes.core.prompts import Batch, Mask, Prompts
 from probes.core.result import Result
 from probes.core.running import watch
 from probes.core.sites import SITES, layer_parts
+from probes.core.sublayers import AfterSublayer
 from probes.core.weights import Norm
 
-_SITES = {"head": ("z", "mlp_out"), "neuron": ("z", "neuron"), "position": ("pattern", "v", "mlp_out")}
+_SITES = {"head": ("z", "mlp_out"), "neuron": ("z", "neuron"), "position": ("pattern", "v", "z", "mlp_out")}
 _NEED = "Direct logit attribution needs logits that are a sum of the components' outputs"
 _ALL = slice(None)
 _Parts = tuple[list[str], Float[Tensor, "component *position n"], Float[Tensor, " n"]]
@@ -35,7 +37,8 @@ def attribute_logits(
 ) -> Result:
     """Direct logit attribution: what each component writes straight to the last position's logits.
 
-    The final norm's scale is held at that of the real run, so the parts add up.
+    The scales of the final norm, and of any norm after a sublayer, are held at those of the real run, so the parts add
+    up. A soft cap on the logits is a component of its own, and the others are what they write before it.
 
     Args:
         answers: ``[episode, 2]`` for a logit difference. With ``[episode]``, it is one logit less the mean of all
@@ -114,6 +117,8 @@ def _names(model: Model, by: str) -> list[str]:
         neurons = [f"N{neuron}" for neuron in range(neurons_per_layer(model))]
         parts = parts[:-1] + neurons
         biases.insert(1, "MLP biases")
+    if soft_cap(model):
+        biases.append("soft cap")
     return ["embedding", *(f"L{layer}{part}" for layer in range(model.cfg.n_layers) for part in parts), *biases]
 
 
@@ -138,7 +143,14 @@ def _parts(
     W_U, b_U = weight_and_bias(model, "U")
     if len(W_U) != last.shape[1]:
         raise refusal(model, _NEED)
-    columns, from_norm = norm_of(model, model, "ln_final").fold(signed(W_U.T[answers], W_U[:, mean_of].mean(dim=1)).T)
+    final = norm_of(model, model, "ln_final")
+    output: LogitMap | None = LogitMap()
+    if soft_cap(model) or scales_logits(model):
+        linear = torch.addmm(b_U, norm(last, final.gain, final.shift), W_U)
+        output = LogitMap.measured(model, linear, logits)
+    if output is None:
+        raise refusal(model, _NEED)
+    columns, from_norm = final.fold(output.scale * signed(W_U.T[answers], W_U[:, mean_of].mean(dim=1)).T)
     direction = columns.T / norm.scale(last)
     values: list[Tensor] = []
 
@@ -147,32 +159,44 @@ def _parts(
             parts = torch.nn.functional.pad(parts[:, None], (0, 0, tokens.shape[1] - 1, 0))
         values.append(parts)
 
+    def through(after: AfterSublayer, units: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """What each of a sublayer's ``units`` adds for each 1 of its value, and what its biases add."""
+        scale = after.norm.scale(torch.addmm(bias, units, weight)) if after.norm.kind else 1.0
+        biases = after.linear(bias) / scale + after.shift
+        return direction @ after.linear(weight).T / scale, torch.linalg.vecdot(biases, direction)
+
     add(torch.linalg.vecdot(first, direction)[None])
-    attention_bias = mlp_bias = torch.zeros_like(first[0])
+    attention_bias = mlp_bias = torch.zeros_like(first[:, 0])
     for layer, block in enumerate(model.blocks):
         at = {site: cache[SITES[site].hook_name(layer)] for site in sites}
         W_O, b_O = weight_and_bias(block.attn, "O")
-        if at["v" if by == "position" else "z"].shape[3:] != W_O.shape[1:2]:
+        if any(at[site].shape[3:] != W_O.shape[1:2] for site in ("z", "v") if site in at):
             raise refusal(model, _NEED)
-        reads = einsum(W_O, direction, "head d model, n model -> n head d")
-        attention_bias = attention_bias + b_O
+        z = at["z"][:, -1]
+        reads, biases = through(AfterSublayer.of(model, layer, "attention"), z.flatten(1), W_O.flatten(0, 1), b_O)
+        reads = reads.view_as(z)
+        attention_bias = attention_bias + biases
         if by == "position":
             v = at["v"].repeat_interleave(len(W_O) // at["v"].shape[2], dim=2)
             heads = einsum(at["pattern"][:, :, -1], v, reads, "n head key, n key head d, n head d -> head key n")
         else:
-            heads = einsum(at["z"][:, -1], reads, "n head d, n head d -> head n")
+            heads = einsum(z, reads, "n head d, n head d -> head n")
         add(heads)
         if "neuron" in at:
-            W_out, b_out = weight_and_bias(block.mlp, "out")
-            add(at["neuron"][:, -1].T * (W_out @ direction.T))
-            mlp_bias = mlp_bias + b_out
+            neurons = at["neuron"][:, -1]
+            reads, biases = through(AfterSublayer.of(model, layer, "mlp"), neurons, *weight_and_bias(block.mlp, "out"))
+            add((neurons * reads).T)
+            mlp_bias = mlp_bias + biases
         elif "mlp_out" in at:
             add(torch.linalg.vecdot(at["mlp_out"][:, -1], direction)[None])
-    add((direction @ attention_bias)[None])
+    add(attention_bias[None])
     if "neuron" in sites:
-        add((direction @ mlp_bias)[None])
+        add(mlp_bias[None])
     add(from_norm[None])
-    add(signed(b_U[answers], b_U[mean_of].mean())[None])
+    add(output.scale * signed(b_U[answers], b_U[mean_of].mean())[None])
+    if output.cap:
+        capping = output(linear) - output.scale * linear
+        add(signed(capping.gather(1, answers), capping[:, mean_of].mean(dim=1))[None])
     parts = torch.cat(values)
     real = signed(logits.gather(1, answers), logits[:, mean_of].mean(dim=1))
     if not holds((parts.flatten(0, -2).sum(dim=0) - real).abs() <= 1e-4 * largest(logits).clamp(min=1)):

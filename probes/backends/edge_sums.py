@@ -5,7 +5,7 @@ they lie in one buffer and their gradients in another, and a dummy scalar keeps 
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,28 +15,38 @@ from torch import Tensor
 from probes.core.readers import Reader
 
 
+class Wiring(NamedTuple):
+    """``weights`` says how much of its source's change each edge carries. It is 0 wherever ``links`` is false."""
+
+    weights: Float[Tensor, "source destination group"]
+    links: Bool[np.ndarray, "source destination"]
+    groups: Float[Tensor, "group position"]
+
+
 @dataclass
 class _Buffers:
-    changes: Float[Tensor, "position slot flat"]
-    gradients: Float[Tensor, "position slot flat"] | None
+    """A part is some tokens that have the same weights: all of them, those of one position, or one alone."""
+
+    changes: Float[Tensor, "part slot flat"]
+    gradients: Float[Tensor, "part slot flat"] | None
 
 
 class EdgeSums:
-    """``weights`` says how much of its source's change each edge carries. It is 0 wherever ``links`` is false."""
+    by_token = False
 
     def __init__(
-        self,
-        weights: Float[Tensor, "source destination group"],
-        links: Bool[np.ndarray, "source destination"],
-        groups: Float[Tensor, "group position"],
-        embedding_change: Float[Tensor, "position episode d_model"],
+        self, wiring: Wiring, embedding_change: Float[Tensor, "position episode d_model"], spare_slots: int = 0
     ) -> None:
+        weights, links, groups = wiring
         self._weights = weights
         self._links = links
-        self._groups = groups
+        self._groups = groups if len(groups) > 1 else groups[:, :1]
+        if self.by_token:
+            self._groups = groups.repeat_interleave(embedding_change.shape[1], dim=1)
         self._written = list[int]()
-        positions, episodes, width = embedding_change.shape
-        changes = embedding_change.new_empty(positions, max(1, links.any(axis=1).sum()), episodes * width)
+        parts = self._groups.shape[1]
+        slots = max(1, links.any(axis=1).sum()) + spare_slots
+        changes = embedding_change.new_empty(parts, slots, embedding_change.numel() // parts)
         self._buffers = _Buffers(changes, torch.zeros_like(changes) if weights.requires_grad else None)
         self._turn = weights.new_zeros(())
         self.write([0], embedding_change[:, :, None])
@@ -51,13 +61,30 @@ class EdgeSums:
             return [], stream[:, None]
         rows, columns = (torch.tensor(at, device=stream.device) for at in (heard, inputs))
         weights = self._weights[rows[:, None], reader.inputs.start + columns] @ self._groups
-        self._turn, summed = _Read.apply(self._turn, weights.permute(2, 1, 0).contiguous(), stream, self._buffers)
-        return inputs, summed.unflatten(2, stream.shape[1:])
+        by_part = self.carried(weights.permute(2, 1, 0)).contiguous()
+        self._turn, summed = _Read.apply(self._turn, by_part, stream.reshape(len(by_part), 1, -1), self._buffers)
+        by_token = summed.unflatten(2, (-1, stream.shape[2])).transpose(1, 2).flatten(0, 1)
+        return inputs, by_token.unflatten(0, stream.shape[:2]).transpose(1, 2)
 
-    def write(self, sources: list[int], changes: Float[Tensor, "position episode source d_model"]) -> None:
+    def carried(self, weights: Float[Tensor, "part input slot"]) -> Float[Tensor, "part input slot"]:
+        """How much of each slot an input gets, given its edges' weights."""
+        return weights
+
+    def write(self, sources: list[int], changes: Float[Tensor, "position episode source d_model"]) -> slice:
         slots = slice(len(self._written), len(self._written) + len(sources))
-        self._turn = _Write.apply(self._turn, changes.transpose(1, 2), slots, self._buffers)
+        by_part = changes.flatten(0, 1).unflatten(0, (len(self._buffers.changes), -1)).transpose(1, 2)
+        self._turn = _Write.apply(self._turn, by_part, slots, self._buffers)
         self._written += sources
+        return slots
+
+
+def _add_products(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """In place, part by part. In bfloat16, a batched product would first copy its slice of a buffer."""
+    if total.dtype != torch.bfloat16:
+        return total.baddbmm_(left, right)
+    for part, *factors in zip(total, left, right, strict=True):
+        part.addmm_(*factors)
+    return total
 
 
 class _Read(torch.autograd.Function):
@@ -65,13 +92,15 @@ class _Read(torch.autograd.Function):
     def forward(ctx: Any, turn: Tensor, weights: Tensor, stream: Tensor, buffers: _Buffers) -> tuple[Tensor, Tensor]:
         ctx.buffers = buffers
         ctx.save_for_backward(weights)
-        return turn.clone(), torch.baddbmm(stream.flatten(1)[:, None], weights, buffers.changes[:, : weights.shape[2]])
+        summed = stream.repeat(1, weights.shape[1], 1)
+        return turn.clone(), _add_products(summed, weights, buffers.changes[:, : weights.shape[2]])
 
     @staticmethod
     def backward(ctx: Any, turn: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         [weights] = ctx.saved_tensors
-        ctx.buffers.gradients[:, : weights.shape[2]].baddbmm_(weights.mT, gradient)
-        return turn, gradient @ ctx.buffers.changes[:, : weights.shape[2]].mT, None, None
+        _add_products(ctx.buffers.gradients[:, : weights.shape[2]], weights.mT, gradient)
+        heard = ctx.buffers.changes[:, : weights.shape[2]]
+        return turn, _add_products(torch.zeros_like(weights), gradient, heard.mT), None, None
 
 
 class _Write(torch.autograd.Function):

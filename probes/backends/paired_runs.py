@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from probes.backends.edge_sums import EdgeSums
+from probes.backends.edge_sums import Wiring
 from probes.core.metrics import Metric
 from probes.core.readers import Reader
 
@@ -55,7 +55,7 @@ class PairedRuns(ABC):
     def measure(self, end: End) -> Float[Tensor, " episode"]: ...
 
     @abstractmethod
-    def patch_edges(self, sums: EdgeSums) -> End:
+    def patch_edges(self, wiring: Wiring) -> End:
         """Each input gets the changes that the edges let through to it."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from jaxtyping import Float, Integer
 from torch import Tensor
 
 from probes.backends.choice import choose_backend
-from probes.backends.edge_sums import EdgeSums
+from probes.backends.edge_sums import Wiring
 from probes.backends.paired_runs import End, PairedRuns
 from probes.circuits.graph import Edges, Graph, checked_graph, ends_only
 from probes.core.checks import Model, ProbeError
@@ -174,7 +174,7 @@ class EdgePatcher:
             carried = (circuit if weights is None else weights).to(groups) * graph.exists
             if self.ends_move(index):
                 carried = carried.where(~ends_only(graph), carried.sum(dim=2, keepdim=True))
-            return runs.patch_edges(EdgeSums(carried, links, groups, runs.embedding_change))
+            return runs.patch_edges(Wiring(carried, links, groups))
 
         return run
 

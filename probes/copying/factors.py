@@ -23,6 +23,7 @@ from probes.core.layers import weight_and_bias
 from probes.core.model_facts import has_mlps, norm_of, refusal
 from probes.core.running import watch
 from probes.core.sites import SITES, parse_components
+from probes.core.sublayers import AfterSublayer
 from probes.core.weights import AttentionWeights, Norm
 
 FACTORS = (
@@ -53,6 +54,7 @@ class Factoring:
         self._norm = Norm.of(model)
         self._heads = parse_components(model, heads)
         self._weights = {layer: AttentionWeights.of(model, model.blocks[layer]) for _, layer, _ in self._heads}
+        self._after = {layer: AfterSublayer.of(model, layer, "attention") for layer in self._weights}
         W_U, b_U = weight_and_bias(model, "U")
         self._W_U, self._b_U = norm_of(model, model, "ln_final").fold(
             W_U - W_U.mean(dim=1, keepdim=True), b_U - b_U.mean()
@@ -64,7 +66,7 @@ class Factoring:
         norm = self._norm
         layers = range(model.cfg.n_layers)
         right = batch.answers[:, 0]
-        sites = ["resid_pre", "pattern", "attn_out", "resid_post", *["mlp_out"] * has_mlps(model)]
+        sites = ["resid_pre", "pattern", "z", "attn_out", "resid_post", *["mlp_out"] * has_mlps(model)]
         logits, cache = watch(model, batch.tokens, [SITES[site].hook_name(at) for site in sites for at in layers])
 
         def seen(site: str, layer: int) -> Tensor:
@@ -83,9 +85,13 @@ class Factoring:
         for _, layer, head in self._heads:
             looks = seen("pattern", layer)[:, head, -1] * batch.right
             weights = self._weights[layer]
-            reach = looks / norm.scale(seen("resid_pre", layer))[..., 0]
+            has_norm = getattr(model.blocks[layer], "ln1", None) is not None
+            reach = looks / norm.scale(seen("resid_pre", layer))[..., 0] if has_norm else looks
             read = einsum(inputs[layer], reach, "part n p d, n p -> part n d")
-            written = written + norm.centre(read @ weights.per_head[2, head] @ weights.W_O[head])
+            after = self._after[layer]
+            share = after.linear(read @ weights.per_head[2, head] @ weights.W_O[head])
+            whole = seen("z", layer)[:, -1].flatten(1) @ weights.W_O.flatten(0, 1) + weights.b_O
+            written = written + norm.centre(share / after.norm.scale(whole))
             attention = attention + looks.sum(dim=1) / len(self._heads)
         output = self._W_U.T[right]
         scale = norm.scale(seen("resid_post", layers[-1])[:, -1])

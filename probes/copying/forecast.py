@@ -16,8 +16,9 @@ from torch import Generator, Tensor
 from probes.copying.mean_field import MeanField
 from probes.copying.prompts import CopyingTest, Ids
 from probes.copying.rivals import Rivals
-from probes.core.checks import Model, device_of, holds
+from probes.core.checks import Model, device_of
 from probes.core.layers import weight_and_bias
+from probes.core.logit_map import LogitMap
 from probes.core.model_facts import refusal
 from probes.core.modes import exact, full_precision
 from probes.core.progress import progress
@@ -78,19 +79,13 @@ class Forecaster:
         W_U, self._b_U = weight_and_bias(model, "U")
         self._rows = W_U.T
         self.norm = getattr(model, "ln_final", torch.nn.Identity())
-        self._cap = max(0, getattr(model.cfg, "output_logits_soft_cap", None) or 0)
         with full_precision():
             self.field = MeanField(test)
-            self._measure_scale()
+            self.output = self._logit_map()
         self._noise = self.field.noise[:_NOISES]
         self._rivals = Rivals(self._rows, self._b_U)
         usual = self._normed(self._noise + self.field.final.mean(dim=0))
         self._usual = self._rivals(usual, self.field.shared.answers[:_NOISES, 0], _RIVALS_PER_PROMPT)
-
-    def output(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-        """What the model makes of the output layer's logits."""
-        scaled = self._scale * logits
-        return self._cap * torch.tanh(scaled / self._cap) if self._cap else scaled
 
     def races(self, ids: Int[Tensor, " token"]) -> Iterator[Race]:
         """For one part of the tokens at a time. Only the likeliest rivals of a token, and of a prompt, are tried."""
@@ -109,17 +104,12 @@ class Forecaster:
     def _normed(self, streams: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
         return self.norm(streams[None])[0]
 
-    def _measure_scale(self) -> None:
-        """Each family of models keeps it under another name, so it is read off the logits, and checked on them."""
+    def _logit_map(self) -> LogitMap:
         real = self.field.logits
         if self._rows.shape == (real.shape[1], self.field.final.shape[1]):
             linear = torch.addmm(self._b_U, self._normed(self.field.final[: len(real)]), self._rows.T)
-            uncapped = self._cap * torch.atanh(real / self._cap) if self._cap else real
-            # Near the cap, rounding has lost what a logit was.
-            telling = real.abs() < 0.99 * (self._cap or torch.inf)
-            self._scale = (uncapped * linear).where(telling, 0).sum() / linear.square().where(telling, 0).sum()
-            if holds((self.output(linear) - real).abs() <= 1e-3 * real.where(real.isfinite(), 0).abs().amax()):
-                return
+            if found := LogitMap.measured(self.field.model, linear, real):
+                return found
         raise refusal(
             self.field.model, "The forecast needs logits that follow from the final norm and the output weights"
         )

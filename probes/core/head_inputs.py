@@ -9,10 +9,12 @@ from torch import Tensor
 
 from probes.core.checks import Model, Unsupported, agree, require_finite
 from probes.core.layers import weight_and_bias
+from probes.core.logit_map import LogitMap
 from probes.core.model_facts import has_mlps, head_norm, norm_of, refusal
 from probes.core.rotary import Rotary
 from probes.core.running import watch_until
 from probes.core.sites import SITES, layer_parts
+from probes.core.sublayers import AfterSublayer
 from probes.core.weights import Norm, for_each_head
 
 _NEED = "Attributing attention needs scores that are products of a query and a key, each a sum of the sources' outputs"
@@ -52,11 +54,12 @@ class HeadInputs:
             raise refusal(self.model, _NEED)
         original = getattr(self.block.attn, "original_component", None)
         query = query * getattr(original, "scaling", query.shape[-1] ** -0.5)
-        if rotary := Rotary.at_length(self.model, tokens.shape[1], query.shape[-1]):
+        if rotary := Rotary.at_length(self.model, tokens.shape[1], query.shape[-1], self.layer):
             keys = rotary(keys.transpose(0, 1), 0).transpose(0, 1)
             query = rotary.select(queries)(query, 0)
         scores = einsum(query[:, 0].sum(dim=1), keys.sum(dim=2), "n d, n position d -> n position")
-        if attention.shape != scores.shape or not _gives(scores, attention):
+        capped = LogitMap(cap=getattr(original, "attn_logit_softcapping", None) or 0.0)(scores)
+        if attention.shape != scores.shape or not _gives(capped, attention):
             raise refusal(self.model, _NEED)
         return Split(query[:, 0], keys, scores, attention)
 
@@ -88,12 +91,10 @@ class _Projection:
         if width > 1 and (width != len(self.bias) or self.after.gain is None or len(self.after.gain) != width):
             raise Unsupported("Attributing attention cannot split a norm over all heads at once: use patch_paths.")
         self.head_norm = Norm(("LN" if self.after.centres else "RMS") if width > 1 else None, Norm.of(model).eps)
-        self.through_heads = []
-        self.output_biases = torch.zeros_like(self.bias)
-        for earlier in list(model.blocks)[:layer]:
-            W_O, b_O = weight_and_bias(earlier.attn, "O")
-            self.through_heads.append(W_O @ self.weight)
-            self.output_biases = self.output_biases + b_O @ self.weight
+        self.outputs = [weight_and_bias(earlier.attn, "O") for earlier in list(model.blocks)[:layer]]
+        self.sublayers = [AfterSublayer.of(model, earlier, "attention") for earlier in range(layer)]
+        pairs = zip(self.sublayers, self.outputs, strict=True)
+        self.through_heads = [after.linear(W_O) @ self.weight for after, (W_O, _) in pairs]
 
     def split(
         self,
@@ -109,15 +110,20 @@ class _Projection:
             positions = cache["hook_pos_embed"].expand_as(first)
             outputs = [first - positions, positions]
         parts = [output[at][:, :, None] @ self.weight for output in outputs]
+        output_biases = torch.zeros_like(first[:1, :1])
         for layer, through in enumerate(self.through_heads):
             z = cache[SITES["z"].hook_name(layer)][at]
             if z.shape[2:] != through.shape[:2]:
                 raise Unsupported("Attributing attention needs one output for each head: use patch_activations.")
-            parts.append(einsum(z, through, "n place head z, head z d -> n place head d"))
+            after = self.sublayers[layer]
+            W_O, b_O = self.outputs[layer]
+            size = after.norm.scale(z.flatten(2) @ W_O.flatten(0, 1) + b_O) if after.norm.kind else z.new_ones(1)
+            parts.append(einsum(z, through, "n place head z, head z d -> n place head d") / size[..., None])
+            output_biases = output_biases + after.linear(b_O) / size + after.shift
             if (name := SITES["mlp_out"].hook_name(layer)) in cache:
                 parts.append(cache[name].view_as(stream)[at][:, :, None] @ self.weight)
         scale = norm.scale(stream[at])
-        biases = self.output_biases / scale + self.bias
+        biases = output_biases @ self.weight / scale + self.bias
         split = torch.cat([torch.cat(parts, dim=2) / scale[..., None], biases[:, :, None]], dim=2)
         whole = stream[at] @ self.weight / scale + self.bias
         if self.head_norm.kind is None:

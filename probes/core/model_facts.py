@@ -12,6 +12,7 @@ from torch import Tensor
 
 from probes.core.checks import Model, ProbeError, Unsupported, device_of, holds
 from probes.core.layers import stored_weight, weight_and_bias
+from probes.core.logit_map import scales_logits, soft_cap
 from probes.core.modes import full_precision
 from probes.core.running import watch
 from probes.core.structure import (
@@ -170,8 +171,8 @@ def refusal(model: Model, need: str) -> Unsupported:
     features = {
         "a norm after its attention or MLP": any(hasattr(block, "ln1_post") for block in blocks),
         "a gate on its heads": any(hasattr(block.attn, gate) for block in blocks for gate in ("hook_q_gate", "gate")),
-        "a soft cap on its logits": (getattr(model.cfg, "output_logits_soft_cap", None) or 0) > 0,
-        "scaled logits": any(getattr(original, key, 1) not in (1, None) for key in ("logit_scale", "logits_scaling")),
+        "a soft cap on its logits": soft_cap(model) > 0,
+        "scaled logits": scales_logits(model),
         "scaled sublayer outputs": getattr(original, "residual_multiplier", 1) != 1,
         "further layers between its stream and its vocabulary": hasattr(model, "mlm_head")
         or hasattr(model, "project_out"),

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes.core.checks import Model, Unsupported, holds
+from probes.core.structure import wrapped_config
 
 
 class Rotary(NamedTuple):
@@ -17,8 +18,11 @@ class Rotary(NamedTuple):
     adjacent: bool
 
     @classmethod
-    def at_length(cls, model: Model, length: int, d_head: int) -> "Rotary | None":
-        """For prompts of just this length. From the model's own table if it has one, since many rescale it."""
+    def at_length(cls, model: Model, length: int, d_head: int, layer: int | None = None) -> "Rotary | None":
+        """For prompts of just this length. From the model's own table if it has one, since many rescale it.
+
+        Gemma 3 has a table for each kind of layer, and so needs the ``layer``.
+        """
         cfg = model.cfg
         if getattr(cfg, "positional_embedding_type", None) != "rotary":
             return None
@@ -30,8 +34,12 @@ class Rotary(NamedTuple):
             frequencies = getattr(cfg, "rotary_base", 10_000) ** (-torch.arange(0, width, 2).to(like) / width)
             angles = positions.to(like)[:, None] * frequencies
             return cls(angles.cos(), angles.sin(), adjacent)
+        config = wrapped_config(model)
+        kind = config.layer_types[layer] if layer is not None and getattr(config, "layer_types", None) else None
+        options = {"layer_type": kind} if kind in (getattr(config, "rope_parameters", None) or {}) else {}
         try:
-            cos, sin = (part.reshape(length, -1).chunk(2, dim=1)[0] for part in table(like, positions[None]))
+            angles = table(like, positions[None], **options)
+            cos, sin = (part.reshape(length, -1).chunk(2, dim=1)[0] for part in angles)
         except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
             raise Unsupported("This model has no one table of rotary angles: use patch_activations.") from error
         return cls(cos, sin, adjacent)

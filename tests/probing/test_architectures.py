@@ -1,11 +1,15 @@
 """Patching, paths and edges in language models, against a rerun that knows only each model's own modules."""
 
+from itertools import product
+
 import pytest
 import torch
 from tiny_models import ARCHITECTURES, build, prompts
 from torch.testing import assert_close
 
 import probes
+from probes.circuits.edge_patching import EdgePatcher
+from probes.core.contrast import Contrast
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}
 
@@ -15,19 +19,25 @@ def lm(request):
     return build(request.param)
 
 
-@pytest.fixture(params=["fast", "plain"])
-def method(request):
-    return request.param
+AFTER_SUBLAYERS = "norms after sublayers, soft cap", "no norm before sublayers", "scaled outputs"
+WAYS = [*product(ARCHITECTURES, ["fast", "plain"]), *product(AFTER_SUBLAYERS, ["plain"])]
+each_way = pytest.mark.parametrize(("lm", "method"), WAYS, indirect=["lm"])
 
 
 def difference(logits, answers):
     return -logits.gather(1, answers).diff()[:, 0]
 
 
-def output_change(lm, clean, corrupt, sender):
-    name = "blocks.0.hook_mlp_out" if sender == "MLP" else "blocks.0.attn.hook_z"
-    new, old = (probes.record(lm, tokens, [name])[1][name] for tokens in (clean, corrupt))
-    return new - old if sender == "MLP" else (new - old)[:, :, int(sender[1])] @ lm.W_O[0, int(sender[1])]
+def output_change(lm, clean, corrupt, *senders):
+    """What reaches the stream, beyond the corrupt run's, when the MLP or some heads of layer 0 are made clean."""
+    z = "blocks.0.attn.hook_z"
+    name = "blocks.0.hook_mlp_out" if senders == ("MLP",) else "blocks.0.hook_attn_out"
+    new, old = (probes.record(lm, tokens, [name, z])[1] for tokens in (clean, corrupt))
+    if senders != ("MLP",):
+        chosen = torch.tensor([[f"H{head}" in senders] for head in range(4)])
+        mixed = new[z].where(chosen, old[z])
+        new = probes.record(lm, corrupt, [name], [(z, lambda _: mixed)])[1]
+    return new[name] - old[name]
 
 
 def rerun(lm, corrupt, change, receiver, into):
@@ -38,7 +48,8 @@ def rerun(lm, corrupt, change, receiver, into):
         block = lm.blocks[1]
         cache = probes.record(lm, corrupt, ["blocks.1.hook_resid_pre", "blocks.1.hook_attn_out"])[1]
         stream = cache["blocks.1.hook_resid_pre"] if lm.cfg.parallel_attn_mlp else sum(cache.values())
-        output = block.mlp(block.ln2(stream + change))
+        before, after = (getattr(block, name, None) or torch.nn.Identity() for name in ("ln2", "ln2_post"))
+        output = after(block.mlp(before(stream + change))) * getattr(lm.original_model.config, "residual_multiplier", 1)
         return probes.last_logits(lm, corrupt, [("blocks.1.hook_mlp_out", lambda _: output)])
     part = f"blocks.1.attn.hook_{into}"
     z = "blocks.1.attn.hook_z"
@@ -51,6 +62,7 @@ def rerun(lm, corrupt, change, receiver, into):
 @pytest.mark.parametrize(
     ("receiver", "into"), [("L1H1", "q"), ("L1H2", "k"), ("L1H3", "v"), ("L1MLP", None), ("logits", None)]
 )
+@each_way
 @torch.no_grad()
 def test_a_path_is_a_rerun_with_one_input_changed(lm, receiver, into, method):
     clean, corrupt, answers = prompts()
@@ -61,6 +73,7 @@ def test_a_path_is_a_rerun_with_one_input_changed(lm, receiver, into, method):
         assert_close(result.select(layer=0, component=sender).per_episode, expected, **CLOSE)
 
 
+@each_way
 @torch.no_grad()
 def test_a_chain_of_edges_carries_what_a_rerun_does(lm, method):
     clean, corrupt, answers = prompts()
@@ -78,6 +91,7 @@ def test_a_chain_of_edges_carries_what_a_rerun_does(lm, method):
 
 
 @pytest.mark.parametrize(("receiver", "into"), [("L1H1", "q"), ("L1H2", "k"), ("L1H3", "v"), ("L1MLP", None)])
+@each_way
 @torch.no_grad()
 def test_an_edge_s_score_is_the_slope_of_its_path(lm, receiver, into, method):
     clean, corrupt, answers = prompts()
@@ -87,6 +101,40 @@ def test_an_edge_s_score_is_the_slope_of_its_path(lm, receiver, into, method):
     up, down = (difference(rerun(lm, corrupt, step, receiver, into), answers).mean() for step in (change, -change))
     assert found.abs() > 3e-4
     assert_close(found, (up - down) / 0.04, atol=2e-5, rtol=0.02)
+
+
+@pytest.mark.parametrize("lm", AFTER_SUBLAYERS, indirect=True)
+@torch.no_grad()
+def test_an_input_hears_the_norm_of_its_own_heads_and_a_dead_end_changes_nothing(lm):
+    clean, corrupt, answers = prompts()
+    graph = probes.Graph.of(lm, 5)
+    fed = [("embed", f"L0H{head}.{part}") for head in range(4) for part in "qkv"]
+    edges = [*fed, ("L0H1", "L1H2.k"), ("L0H3", "L1H2.k"), ("L0H0", "L1H1.k")]
+    mask = graph.mask([probes.Edge(*edge, at) for edge in edges for at in range(5)])
+    # L1H1 is run for its edge to the MLP, which leads nowhere.
+    weights = (mask | graph.mask([probes.Edge("L1H2", "logits", 4), probes.Edge("L1H1", "L1MLP", 4)])).float()
+    patcher = EdgePatcher(Contrast(lm, clean, corrupt, None, "logit_diff", answers), graph, "auto", None)
+    found = patcher.rerunner(graph.exists, weights)(0, patcher.runs(0))
+    # The last MLP does not hear L1H2.
+    still = probes.record(lm, corrupt, ["blocks.1.hook_mlp_out"])[1]["blocks.1.hook_mlp_out"]
+    with lm.hooks([("blocks.1.hook_mlp_out", lambda x, hook: still)]):
+        expected = rerun(lm, corrupt, output_change(lm, clean, corrupt, "H1", "H3"), "L1H2", "k")
+    assert (expected - lm(corrupt)[:, -1]).abs().max() > 0.002
+    assert_close(found, expected, **CLOSE)
+
+
+@pytest.mark.parametrize("lm", AFTER_SUBLAYERS, indirect=True)
+@torch.no_grad()
+def test_a_layer_s_heads_and_neurons_share_out_what_it_adds_to_the_stream(lm):
+    clean, _, answers = prompts()
+    names, parts, _ = probes.logit_parts(lm, clean, answers, "neuron")
+    hooks = ["blocks.0.hook_attn_out", "blocks.0.hook_mlp_out", "blocks.1.hook_resid_post"]
+    *added, last = (x[:, -1:] for x in probes.record(lm, clean, hooks)[1].values())
+    for kind, output in zip("HN", added, strict=True):
+        normed = lm.ln_final(1e3 * output) * output.norm(dim=2, keepdim=True) / last.norm(dim=2, keepdim=True)
+        logits = normed[:, 0] @ lm.W_U / getattr(lm.original_model.config, "logits_scaling", 1)
+        own = [name.startswith(f"L0{kind}") for name in names]
+        assert_close(parts[own].sum(dim=0), difference(logits, answers), **CLOSE)
 
 
 def test_a_parallel_block_has_no_edge_from_its_heads_to_its_mlp():

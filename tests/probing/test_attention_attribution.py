@@ -1,7 +1,7 @@
 import induction
 import pytest
 import torch
-from tiny_models import build, prompts
+from tiny_models import bridge, build, prompts, unwrapped
 from torch.testing import assert_close
 
 import mechicl
@@ -17,6 +17,8 @@ SPLIT = [
     "experts",
     "gated heads",
     "flat MLPs",
+    "scaled outputs",
+    "Gemma 3",
 ]
 
 
@@ -36,13 +38,22 @@ def test_the_planted_head_matches_the_query_s_embedding_with_what_the_previous_t
 @pytest.mark.parametrize("name", SPLIT)
 @torch.no_grad()
 def test_the_parts_sum_to_the_model_s_own_scores(name):
-    lm = build(name)
+    lm = bridge(unwrapped("gemma3_text", num_key_value_heads=2, head_dim=8)) if name == "Gemma 3" else build(name)
     queries, keys, others = torch.tensor([[4, 3, 4, 2], [1, 3, 0, 1], [3, 0, 2, 2]])
     result = probes.attribute_attention(lm, CLEAN, "L1H3", queries, keys, against=others, keep_episodes=True)
     logs = probes.record(lm, CLEAN, "blocks.1.attn.hook_pattern")[1]["blocks.1.attn.hook_pattern"][:, 3].log()
     expected = logs[range(4), queries, keys] - logs[range(4), queries, others]
     assert_close(result.per_episode.sum(dim=(1, 2)), expected, **CLOSE)
     assert ("position" in result.axes["key_source"]) == (name in ("classic", "flat MLPs"))
+
+
+@torch.no_grad()
+def test_capped_scores_are_split_before_their_cap():
+    lm = bridge(unwrapped("gemma2", num_key_value_heads=2, head_dim=8, attn_logit_softcapping=0.1))
+    scores = [probes.attribute_attention(lm, CLEAN[0], "L1H3", key=key).values.sum() for key in range(5)]
+    pattern = probes.record(lm, CLEAN[:1], "blocks.1.attn.hook_pattern")[1]["blocks.1.attn.hook_pattern"]
+    assert torch.stack(scores).abs().max() > 0.1
+    assert_close((0.1 * (torch.stack(scores) / 0.1).tanh()).softmax(dim=0), pattern[0, 3, -1], **CLOSE)
 
 
 @pytest.mark.parametrize("name", SPLIT[:3])
@@ -96,10 +107,8 @@ def test_a_padded_episode_is_as_alone():
     "name",
     [
         "ALiBi, norm on embeddings",
-        "norms after sublayers, soft cap",
         "two-way, post-LN",
         "no norm before sublayers",
-        "scaled outputs",
     ],
 )
 def test_scores_that_are_no_such_sum_are_refused(name):

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import probes
 from benchmarks.planted import copier
+from probes.copying.factors import Factoring
 from probes.copying.mean_field import MeanField
 from probes.copying.prompts import CopyingTest
 from probes.copying.rivals import Rivals
@@ -159,6 +160,17 @@ def twin(family, gain=1.0, **settings):
         )
     module.lm_head.weight *= gain
     return probes.load_model(module)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "olmo2"])
+@torch.no_grad()
+def test_the_copy_is_the_head_s_share_behind_a_norm(family):
+    lm = twin(family)
+    batch = CopyingTest(lm, 2, CUES, None).prompts(torch.tensor([9, 10]))
+    names, parts, _ = probes.logit_parts(lm, batch.tokens, batch.answers[:, 0], "position")
+    expected = (parts[names.index("L1H2")] * batch.right.T).sum(dim=0)
+    assert expected.abs().min() > 1e-3
+    assert_close(Factoring(lm, ["L1H2"])(batch)[1].sum(dim=0), expected, atol=1e-4, rtol=1e-3)
 
 
 def test_the_forecast_follows_a_scale_and_a_cap_on_the_logits():

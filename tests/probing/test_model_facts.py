@@ -53,9 +53,7 @@ def test_neurons_are_counted_from_the_weights():
         probes.ablate(lm, clean, answers, "L1N48")
 
 
-@pytest.mark.parametrize(
-    ("name", "feature"), [("gated heads", "a gate"), (GEMMA, "a norm after"), ("two-way, post-LN", "post-LN")]
-)
+@pytest.mark.parametrize(("name", "feature"), [("gated heads", "a gate"), ("two-way, post-LN", "post-LN")])
 def test_a_refusal_names_the_feature(name, feature):
     with pytest.raises(probes.ProbeError, match=feature):
         probes.attribute_edges(build(name), *prompts())

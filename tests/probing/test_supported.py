@@ -91,6 +91,7 @@ def logit_attribution(lm, name):
     part, stream = (seen(lm, CLEAN, hook) for hook in ("blocks.0.hook_mlp_out", "blocks.1.hook_resid_post"))
     centred = (lambda x: x - x.mean(dim=-1, keepdim=True)) if lm.cfg.normalization_type == "LN" else (lambda x: x)
     share = centred(part).norm(dim=-1, keepdim=True) / centred(stream).norm(dim=-1, keepdim=True)
+    share = share / getattr(lm.original_model.config, "logits_scaling", 1)
     return found, difference((lm.ln_final(1e3 * part) - lm.ln_final(0 * part)) * share @ lm.W_U)
 
 
@@ -100,8 +101,11 @@ def lens(lm, name):
 
 
 def head_change(lm):
-    new, old = (seen(lm, tokens, "blocks.0.attn.hook_z")[:, :, 1] for tokens in (CLEAN, CORRUPT))
-    return (new - old) @ lm.blocks[0].attn.W_O[1]
+    """What L0H1's clean output adds to the corrupt run's stream."""
+    source = seen(lm, CLEAN, "blocks.0.attn.hook_z")
+    with lm.hooks([("blocks.0.attn.hook_z", lambda z, hook: with_unit(1, source, z))]):
+        new = seen(lm, CORRUPT, "blocks.0.hook_attn_out")
+    return new - seen(lm, CORRUPT, "blocks.0.hook_attn_out")
 
 
 def paths(lm, name):

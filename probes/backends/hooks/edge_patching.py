@@ -2,7 +2,8 @@
 
 The model keeps its own attention, positions and MLPs. Only a head's projection of its input is computed here, and then
 written to its q, k or v. Where heads share their keys and values, the batch is repeated once for each head of a group,
-and each head's output is taken from the copy that had its own.
+and each head's output is taken from the copy that had its own. Where one norm covers all heads' queries or keys, a head
+gets what it would have if they all had its input.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,8 +16,9 @@ from einops import einsum, rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from probes.backends.edge_sums import EdgeSums
+from probes.backends.edge_sums import EdgeSums, Wiring
 from probes.backends.hooks.forward import trace_run
+from probes.backends.hooks.normed_sums import NormedSums
 from probes.backends.paired_runs import End, PairedRuns, Receivers, Stream, take
 from probes.core.checks import Model, Unsupported, holds, largest
 from probes.core.contrast import Sides
@@ -29,6 +31,7 @@ from probes.core.readers import Reader, readers
 from probes.core.running import Edit, run
 from probes.core.sites import SITES
 from probes.core.structure import is_altered, without_hooks
+from probes.core.sublayers import AfterSublayer
 from probes.core.weights import for_each_head
 
 _NEED = "Paths and edges need a stream that is the sum of the heads' and MLPs' outputs, each read through a norm"
@@ -45,7 +48,8 @@ class RunsThroughHooks(PairedRuns):
         self.tokens = sides.base
         self.at = sides.at
         self.readers = readers(model)
-        self.W_O = [weight_and_bias(block.attn, "O")[0] for block in model.blocks]
+        self.W_O, self.b_O = map(list, zip(*(weight_and_bias(block.attn, "O") for block in model.blocks), strict=True))
+        self.after = [AfterSublayer.of(model, layer, "attention") for layer in range(len(self.W_O))]
         self.base_end, self.base = trace_run(model, sides.base, sides.base_at)
         self.source_end, self.source = trace_run(model, sides.source, sides.source_at)
         for layer, (old, new) in enumerate(zip(self.base, self.source, strict=True)):
@@ -65,7 +69,27 @@ class RunsThroughHooks(PairedRuns):
     def measure(self, end: End) -> Float[Tensor, " episode"]:
         return self.metric(end)
 
-    def patch_edges(self, sums: EdgeSums) -> End:
+    def change(
+        self, reader: Reader, output: Tensor | None = None, heads: list[int] | None = None
+    ) -> Float[Tensor, "position episode source d_model"]:
+        """Behind a norm, a head's change is what the norm makes of it while the other heads stay as they are."""
+        changes = super().change(reader, output, heads)
+        if reader.kind == "mlp":
+            return changes
+        after = self.after[reader.layer]
+        if after.norm.kind is None:
+            return after.linear(changes)
+        base = self._attention_output(reader.layer)[:, :, None]
+        return after(base + changes) - after(base)
+
+    def _attention_output(self, layer: int) -> Stream:
+        """The base's, before any norm."""
+        return self.base[layer]["z"].flatten(2) @ self.W_O[layer].flatten(0, 1) + self.b_O[layer]
+
+    def patch_edges(self, wiring: Wiring) -> End:
+        normed = sum(after.norm.kind is not None for after in self.after)
+        sums = NormedSums(wiring, self.embedding_change, normed) if normed else EdgeSums(wiring, self.embedding_change)
+
         def wrote(reader: Reader, inputs: list[int], output: Tensor) -> Tensor:
             """A change goes to the edges' sums alone, so the model's own stream stays the base's."""
             if reader.kind == "mlp":
@@ -73,8 +97,14 @@ class RunsThroughHooks(PairedRuns):
                     sums.write(list(reader.outputs), self.change(reader, output))
                 return self.base[reader.layer]["mlp_out"]
             if heads := self.heads_of(inputs):
-                changes = self.change(reader, take(output, 2, heads), heads)
-                sums.write([reader.outputs[head] for head in heads], changes)
+                sources = [reader.outputs[head] for head in heads]
+                z = take(output, 2, heads)
+                after = self.after[reader.layer]
+                if isinstance(sums, NormedSums) and after.norm.kind:
+                    changes = PairedRuns.change(self, reader, z, heads)
+                    sums.write_heads(sources, changes, self._attention_output(reader.layer), after)
+                else:
+                    sums.write(sources, self.change(reader, z, heads))
             return self.base[reader.layer]["z"]
 
         start = self.base[0]["resid_pre"] if self.base_moved else None
@@ -127,9 +157,9 @@ def checked_runs(model: Model, sides: Sides) -> RunsThroughHooks:
 def _require_twins_meet(runs: RunsThroughHooks) -> None:
     change = runs.embedding_change
     shape = runs.readers[-1].sources, runs.readers[-1].inputs.stop
-    sums = EdgeSums(change.new_ones(*shape, 1), np.ones(shape, dtype=bool), change.new_ones(1, len(change)), change)
+    everything = Wiring(change.new_ones(*shape, 1), np.ones(shape, dtype=bool), change.new_ones(1, len(change)))
     try:
-        logits = runs.patch_edges(sums), runs.source_end, runs.base_end
+        logits = runs.patch_edges(everything), runs.source_end, runs.base_end
     except Unsupported as need:
         raise refusal(runs.model, str(need)) from None
     found, wanted, start = (x.log_softmax(dim=1) for x in logits)
@@ -160,7 +190,7 @@ class _Rerun:
                 name = {site: place.hook_name(reader.layer) for site, place in SITES.items()}
                 if reader.kind == "attention":
                     reads += [(name["resid_pre"], partial(self._enter, reader)), (name["attn_out"], self._advance)]
-                    edits += [(name[part], partial(self._project, reader, part)) for part in "qkv"]
+                    edits += [self._projection(reader, part) for part in "qkv"]
                     edits.append((name["z"], partial(self._attended, reader)))
                 else:
                     mlp = self.model.blocks[reader.layer].mlp
@@ -188,7 +218,23 @@ class _Rerun:
         self.inputs, values = self.read(reader, self.streams[reader.stream])
         self.normed = self._normed(reader, values) if self.inputs else values
 
-    def _project(self, reader: Reader, part: str, activation: Tensor) -> Tensor | None:
+    def _projection(self, reader: Reader, part: str) -> Edit:
+        name = SITES[part].hook_name(reader.layer)
+        norm = getattr(self.model.blocks[reader.layer].attn, f"{part}_norm", None)
+        gain = getattr(norm, "weight", None)
+        if gain is None or gain.shape[-1] <= self.model.cfg.d_head:
+            return name, partial(self._project, reader, part, None)
+
+        def by_head(flat: Tensor) -> Tensor | None:
+            projected = self._project(reader, part, norm, flat.unflatten(2, (-1, self.model.cfg.d_head)))
+            return None if projected is None else projected.flatten(2)
+
+        return f"{name}_normed", by_head
+
+    def _project(
+        self, reader: Reader, part: str, norm: Callable[[Tensor], Tensor] | None, activation: Tensor
+    ) -> Tensor | None:
+        """``norm`` is one over all heads at once."""
         own = [at for at, index in enumerate(self.inputs) if index // self.heads == "qkv".index(part)]
         if not own:
             return None
@@ -199,12 +245,19 @@ class _Rerun:
         ):
             raise Unsupported(f"Paths and edges need one {part} for each head or group of heads")
         heads = [self.inputs[at] % self.heads for at in own]
-        weight, bias = (take(x, 0, heads) for x in for_each_head(self.model.blocks[reader.layer], part.upper()))
-        fresh = einsum(self.normed[own[0] : own[-1] + 1], weight, "head n p m, head m d -> head n p d")
+        block = self.model.blocks[reader.layer]
+        heard = self.normed[own[0] : own[-1] + 1]
         sharing = self.heads // activation.shape[2]
         at = torch.tensor(heads, device=activation.device)
+        if norm is None:
+            weight, bias = (take(x, 0, heads) for x in for_each_head(block, part.upper()))
+            fresh = einsum(heard, weight, "head n p m, head m d -> head n p d") + bias[:, None, None]
+        else:
+            weight, bias = weight_and_bias(block.attn, part.upper())
+            every = einsum(heard, weight, "head n p m, all m d -> head n p all d") + bias
+            fresh = norm(every.flatten(3).flatten(0, 1)).view_as(every)[range(len(heads)), :, :, at // sharing]
         copies = activation.unflatten(0, (self.copies, -1)).clone()
-        copies[at % self.copies, :, :, at // sharing] = fresh + bias[:, None, None]
+        copies[at % self.copies, :, :, at // sharing] = fresh
         return copies.flatten(0, 1)
 
     def _attended(self, reader: Reader, z: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from probes.backends.edge_sums import EdgeSums
+from probes.backends.edge_sums import EdgeSums, Wiring
 from probes.backends.paired_runs import End, PairedRuns, Receivers, Stream, take
 from probes.backends.weights.block import after
 from probes.backends.weights.forward import WeightsModel
@@ -60,7 +60,8 @@ class RunsFromWeights(PairedRuns):
     def measure(self, end: End) -> Float[Tensor, " episode"]:
         return self.engine.outcome(self.metric, end)
 
-    def patch_edges(self, sums: EdgeSums) -> End:
+    def patch_edges(self, wiring: Wiring) -> End:
+        sums = EdgeSums(wiring, self.embedding_change)
         for reader in self.readers[:-1]:
             inputs, values = sums.read(reader, self.stream_at(reader))
             if inputs and reader.kind == "mlp":
