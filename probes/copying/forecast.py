@@ -83,8 +83,8 @@ class Forecaster:
             self.field = MeanField(test)
             self.output = self._logit_map()
         self._noise = self.field.noise[:_NOISES]
-        self._rivals = Rivals(self._rows, self._b_U)
         usual = self._normed(self._noise + self.field.final.mean(dim=0))
+        self._rivals = Rivals(self._rows, self._b_U, usual.mean(dim=0))
         self._usual = self._rivals(usual, self.field.shared.answers[:_NOISES, 0], _RIVALS_PER_PROMPT)
 
     def races(self, ids: Int[Tensor, " token"]) -> Iterator[Race]:

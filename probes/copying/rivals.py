@@ -3,11 +3,16 @@
 For a whole vocabulary, that is a logit for every pair of tokens, and sorting them all would cost many times the
 product that gives them. So they are reduced to a maximum for each group while they are in the cache. The largest
 logits all lie in the groups with the largest maxima, and only those are sorted.
+
+Only the choice of outputs comes from here, so the product may be in bfloat16. What all outputs share, and what the
+streams near the ``usual`` one share, is taken out first, since that would use up its few digits.
 """
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+
+from probes.core.modes import is_faster_rough
 
 _GROUP = 64
 _OUTPUTS_AT_ONCE = 16 * _GROUP
@@ -15,13 +20,20 @@ _OUTPUTS_AT_ONCE = 16 * _GROUP
 
 
 class Rivals:
-    def __init__(self, rows: Float[Tensor, "output d_model"], bias: Float[Tensor, " output"]) -> None:
-        self._rows = rows
-        self._bias = bias[:, None]
-        self._logits = rows.new_empty(0, 0)
+    def __init__(
+        self, rows: Float[Tensor, "output d_model"], bias: Float[Tensor, " output"], usual: Float[Tensor, " d_model"]
+    ) -> None:
+        dtype = torch.bfloat16 if is_faster_rough(rows) else rows.dtype
+        rows = rows - rows.mean(dim=0)
+        bias = bias + rows @ usual
+        self._usual = usual
+        self._rows = rows.to(dtype)
+        self._bias = (bias - bias.max()).to(dtype)[:, None]
+        self._logits = self._rows.new_empty(0, 0)
 
     def __call__(self, x: Float[Tensor, "n d_model"], own: Int[Tensor, " n"], count: int) -> Int[Tensor, "n rival"]:
         """For each stream, the ``count`` likeliest outputs but for its ``own``."""
+        x = (x - self._usual).to(self._rows.dtype)
         outputs = len(self._rows)
         groups = -(-outputs // _GROUP)
         count = min(count, outputs - 1)

@@ -15,6 +15,7 @@ from probes.core.checks import ProbeError
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_NARROWEST_ROUGH = 256
 _FIXED_BY_A_TASK = ("attention_mask", "at", "corrupt_answers", "reference_tokens", "reference_mask", "baseline_tokens")
 
 
@@ -105,6 +106,12 @@ def _noting(found: Any, **origin: Any) -> Any:
 
 def _ordinary(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+
+
+def is_faster_rough(weight: Tensor) -> bool:
+    """Whether products with this matrix would be faster in bfloat16. In a narrow model, the time goes elsewhere."""
+    has_bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return has_bfloat16 and weight.is_cpu and weight.dtype == torch.float32 and min(weight.shape) >= _NARROWEST_ROUGH
 
 
 @contextmanager

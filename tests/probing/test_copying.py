@@ -197,10 +197,19 @@ def test_the_rivals_are_the_largest_other_logits(outputs):
     rows, x = (torch.randn(n, 8, generator=draws) for n in (outputs, 30))
     bias = torch.randn(outputs, generator=draws)
     logits = x @ rows.T + bias
-    rivals = Rivals(rows, bias)
+    rivals = Rivals(rows, bias, x[0])
     for own in (logits.argmax(dim=1), logits.argmin(dim=1)):
         expected = logits.scatter(1, own[:, None], -torch.inf).topk(min(24, outputs - 1)).indices
         assert rivals(x, own, 24).sort().values.equal(expected.sort().values)
+
+
+def test_rivals_in_bfloat16_hold_the_best_despite_a_large_shared_part(monkeypatch):
+    monkeypatch.setattr("probes.copying.rivals.is_faster_rough", lambda rows: True)
+    rows, x = torch.randn(2, 2000, 16, generator=torch.Generator().manual_seed(0)) + 30
+    own = torch.zeros(8, dtype=torch.long)
+    found = Rivals(rows, torch.zeros(2000), x.mean(dim=0))(x[:8], own, 24)
+    best = 1 + (x[:8] @ rows[1:].T).topk(12).indices
+    assert (best[:, :, None] == found[:, None]).any(dim=2).all()
 
 
 @torch.no_grad()
