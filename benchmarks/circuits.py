@@ -1,11 +1,12 @@
-"""Faithfulness against size in GPT-2 small, for ``rank_edges``, EAP and EAP-IG, on one of three tasks.
+"""Faithfulness against size in GPT-2 small, for ``rank_edges``, EAP and EAP-IG, on one of `benchmarks.tasks`.
 
-Circuits are found on the prompts of one seed, and measured on those of the next.
+Circuits are found on the prompts of one seed, and measured on those of the next. On a CPU, times are CPU times.
 """
 
 import argparse
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,18 @@ def curves(model: Any, fresh: Prompts, rankings: dict[str, Any]) -> dict[str, An
 
 def described(model: Any, fresh: Prompts, circuit: probes.Circuit) -> dict[str, Any]:
     tests = probes.check_circuit(model, *fresh[:3], circuit, attention_mask=fresh.mask)
-    sources = dict.fromkeys(edge.source for edge in circuit.graph.edges(circuit.graph.connected(circuit.mask)))
-    return {"size": circuit.size, "sources": list(sources), "tests": tests.to_dict()}
+    edges = circuit.graph.edges(circuit.graph.connected(circuit.mask))
+    sources = dict.fromkeys(edge.source for edge in edges)
+    direct = [edge.source for edge in edges if edge.destination == "logits"]
+    return {"size": circuit.size, "sources": list(sources), "to_logits": direct, "tests": tests.to_dict()}
+
+
+def earlier(out: Path | None, report: dict[str, Any]) -> dict[str, Any]:
+    """The other methods' results in ``out``, if they are for the same prompts and sizes."""
+    stored = json.loads(out.read_text()) if out and out.exists() else {}
+    if any(stored.get(key) != report[key] for key in ("task", "prompts", "fresh", "seed", "sizes")):
+        return {}
+    return {name: each for name, each in stored["methods"].items() if name not in report["methods"]}
 
 
 def main() -> None:
@@ -69,33 +80,44 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=600)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--stability", action="store_true", help="also rank with another seed, and on each half")
-    parser.add_argument("--alone", action="store_true", help="leave out EAP and EAP-IG")
+    help = "do not run EAP and EAP-IG; if --out has their results for the same prompts, those stay"
+    parser.add_argument("--alone", action="store_true", help=help)
+    parser.add_argument("--mib", type=Path, metavar="FILE", help="also measure this ranking, in MIB's format")
     parser.add_argument(
         "--find", metavar="OBJECTIVE", help="instead, run find_circuit with keep=0.8; 'default' is its own"
     )
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     args = parser.parse_args()
     device = torch.device(args.device)
+    cpu_time = device.type == "cpu"
     model = probes.load_model(GPT2, device=device)
     found_on, fresh = (TASKS[args.task](model, n, args.seed + at) for at, n in enumerate((args.prompts, args.fresh)))
     task = (model, *found_on[:3], whole_graph(model, found_on))
     options: dict[str, Any] = {"attention_mask": found_on.mask}
-    report = {"format": 1, "machine": machine(device)} | {k: v for k, v in vars(args).items() if k != "out"}
-    began = now(device)
+    report = {"format": 1, "machine": machine(device)} | {
+        k: v for k, v in vars(args).items() if k not in ("out", "mib")
+    }
+    began = now(device, cpu_time)
     if args.find:
         with warnings.catch_warnings(record=True, action="always") as caught:
             objective = None if args.find == "default" else args.find
             circuit = probes.find_circuit(*task, keep=0.8, objective=objective, **options)
-        report |= {"seconds": round(now(device) - began), "warnings": [str(each.message) for each in caught or []]}
+        report |= {
+            "seconds": round(now(device, cpu_time) - began),
+            "warnings": [str(each.message) for each in caught or []],
+        }
     else:
         ranking = probes.rank_edges(*task, updates=args.updates, stability=args.stability, **options)
-        report |= {"seconds": round(now(device) - began), "GB": round(peak_gigabytes(device), 2)}
+        report |= {"seconds": round(now(device, cpu_time) - began), "GB": round(peak_gigabytes(device), 2)}
         rankings: dict[str, Any] = {"rank_edges": ranking}
-        circuit = ranking.circuit(SIZES[1])
+        circuit = replace(ranking, examine=None).circuit(SIZES[1])
         for name, steps in ({} if args.alone else {"EAP": 0, "EAP-IG": 5}).items():
             scores = probes.attribute_edges(*task, steps=steps, **options)
             rankings[name] = probes.Circuit(ranking.graph, ranking.graph.exists, scores)
+        if args.mib:
+            rankings["MIB's EAP-IG"] = probes.load(args.mib)
         report |= curves(model, fresh, rankings)
+        report["methods"] |= earlier(args.out, report)
         if args.stability:
             places = ranking.places, *ranking.repeated
             report["overlap"] = [agreement(*(each < size for each in places))[1] for size in SIZES]

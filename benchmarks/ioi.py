@@ -53,10 +53,11 @@ def tokenized(model: Any, texts: list[str], answers: list[list[str]]) -> Prompts
     return Prompts(batch.input_ids[::2], batch.input_ids[1::2], torch.tensor(ids), batch.attention_mask[::2])
 
 
-def sample_prompts(model: Any, n: int, seed: int, all_names: bool = False) -> Prompts:
+def sample_prompts(model: Any, n: int, seed: int, all_names: bool = False, flip: bool = False) -> Prompts:
     """As in Hanna et al. (2024), the counterfactual has a third name in place of the subject's second mention.
 
-    With ``all_names`` it has three new names, as in Conmy et al. (2023).
+    With ``all_names`` it has three new names, as in Conmy et al. (2023). With ``flip`` that mention is the other name,
+    which flips the answer, as in MIB (Mueller et al., 2025).
     """
     rng = random.Random(seed)
     names = single_tokens(model, NAMES.split())
@@ -69,7 +70,8 @@ def sample_prompts(model: Any, n: int, seed: int, all_names: bool = False) -> Pr
         template = rng.choice(TEMPLATES)
         words["thing"] = rng.choice(THINGS.split())
         others = rng.sample([name for name in names if name not in (receiver, subject)], 3) if all_names else []
-        changed = dict(zip(("first", "second", "subject"), others or (first, second, third), strict=True))
+        mention = receiver if flip else third
+        changed = dict(zip(("first", "second", "subject"), others or (first, second, mention), strict=True))
         texts += [template.format(subject=subject, **words), template.format(**words | changed)]
         answers.append([f" {receiver}", f" {subject}"])
     return tokenized(model, texts, answers)

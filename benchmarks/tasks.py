@@ -63,6 +63,7 @@ def agreement(model: Any, n: int, seed: int) -> Prompts:
 
 TASKS: dict[str, Callable[[Any, int, int], Prompts]] = {
     "indirect-object": partial(sample_prompts, all_names=True),
+    "flipped-object": partial(sample_prompts, flip=True),
     "greater-than": greater_than,
     "agreement": agreement,
 }

@@ -17,6 +17,7 @@ from probes.backends.weights import scrubbing as scrubs_from_weights
 from probes.backends.weights import shifting as shifts_from_weights
 from probes.backends.weights.edge_patching import RunsFromWeights
 from probes.backends.weights.forward import WeightsModel
+from probes.backends.weights.rough import rough_if_harmless
 from probes.core.checks import ProbeError, Unsupported, check_choice, check_precision
 from probes.core.contrast import Patches, Shifts, Sides, Sweep
 from probes.core.donors import Exchange
@@ -38,10 +39,13 @@ class Backend(NamedTuple):
     scrub: Callable[[list[Batch], Metric, list[Exchange]], Float[Tensor, "run episode"]]
 
 
-def choose_backend(prompts: Prompts, method: str, site: str | None = None, hook: str | None = None) -> Backend:
+def choose_backend(
+    prompts: Prompts, method: str, site: str | None = None, hook: str | None = None, rough: bool = False
+) -> Backend:
     """For patching a ``site``, for shifting the activation at a ``hook``, or without either, for edges and paths.
 
     ``fast`` runs from the weights, ``plain`` through the hooks, and ``auto`` takes the first wherever it is right.
+    With ``rough``, the first may run in bfloat16.
     """
     check_choice("method", method, ("auto", "fast", "plain"))
     model = prompts.model
@@ -54,6 +58,8 @@ def choose_backend(prompts: Prompts, method: str, site: str | None = None, hook:
     if method != "plain" and not hooks_only:
         try:
             engine = WeightsModel(model, prompts.specimen())
+            if rough:
+                engine = rough_if_harmless(engine, prompts.specimen())
             return _bound(
                 engine, from_weights.patch_cells, RunsFromWeights, shifts_from_weights.shift, scrubs_from_weights.scrub
             )

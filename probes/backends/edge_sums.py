@@ -9,10 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from probes.core.readers import Reader
+
+_DENSEST = 0.2
+_SHORTEST = 4096
+"""For vectors of this length, a matrix product is slower than edge by edge if it has a smaller share of edges."""
 
 
 class Wiring(NamedTuple):
@@ -56,13 +61,20 @@ class EdgeSums:
     ) -> tuple[list[int], Float[Tensor, "position input episode d_model"]]:
         """The reader's inputs that hear a change, and for each the ``stream`` with those changes added."""
         heard = [source for source in self._written if source < reader.sources]
-        inputs = np.flatnonzero(self._links[heard, reader.inputs.start : reader.inputs.stop].any(axis=0)).tolist()
+        links = self._links[heard, reader.inputs.start : reader.inputs.stop].T
+        inputs = np.flatnonzero(links.any(axis=1)).tolist()
         if not inputs:
             return [], stream[:, None]
         rows, columns = (torch.tensor(at, device=stream.device) for at in (heard, inputs))
         weights = self._weights[rows[:, None], reader.inputs.start + columns] @ self._groups
         by_part = self.carried(weights.permute(2, 1, 0)).contiguous()
-        self._turn, summed = _Read.apply(self._turn, by_part, stream.reshape(len(by_part), 1, -1), self._buffers)
+        flat = stream.reshape(len(by_part), 1, -1)
+        few = len(inputs) == 1 or links[inputs].mean() < _DENSEST
+        if few and stream.is_cpu and len(flat) == 1 and flat.shape[2] >= _SHORTEST and not self.by_token:
+            edges = torch.from_numpy(links[inputs]).nonzero().T.contiguous()
+            self._turn, summed = _ReadFew.apply(self._turn, by_part[0, *edges], edges, flat, self._buffers)
+        else:
+            self._turn, summed = _Read.apply(self._turn, by_part, flat, self._buffers)
         by_token = summed.unflatten(2, (-1, stream.shape[2])).transpose(1, 2).flatten(0, 1)
         return inputs, by_token.unflatten(0, stream.shape[:2]).transpose(1, 2)
 
@@ -101,6 +113,39 @@ class _Read(torch.autograd.Function):
         _add_products(ctx.buffers.gradients[:, : weights.shape[2]], weights.mT, gradient)
         heard = ctx.buffers.changes[:, : weights.shape[2]]
         return turn, _add_products(torch.zeros_like(weights), gradient, heard.mT), None, None
+
+
+class _ReadFew(torch.autograd.Function):
+    """`_Read` for one part, edge by edge. ``edges`` has their inputs, which ascend, and their slots."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, turn: Tensor, weights: Tensor, edges: Tensor, stream: Tensor, buffers: _Buffers
+    ) -> tuple[Tensor, Tensor]:
+        ctx.buffers = buffers
+        ctx.save_for_backward(weights, edges)
+        inputs, slots = edges
+        return turn.clone(), _sums(weights, buffers.changes[0], slots, inputs).add_(stream[0])[None]
+
+    @staticmethod
+    def backward(ctx: Any, turn: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        weights, (inputs, slots) = ctx.saved_tensors
+        gradient = gradient[0].contiguous()
+        by_slot = slots.argsort()
+        sums = _sums(weights[by_slot], gradient, inputs[by_slot], slots[by_slot])
+        ctx.buffers.gradients[0].index_add_(0, slots.unique(), sums)
+        # Each edge's product of its input's gradient and its source's change.
+        products = torch.ops.aten._embedding_bag_per_sample_weights_backward
+        return turn, products(gradient, ctx.buffers.changes[0], slots, _starts(inputs), inputs, 0), None, None, None
+
+
+def _sums(weights: Tensor, vectors: Tensor, terms: Tensor, targets: Tensor) -> Float[Tensor, "target flat"]:
+    """For each of the ``targets``, which ascend, the weighted sum of the vectors that its ``terms`` name."""
+    return F.embedding_bag(terms, vectors, _starts(targets), mode="sum", per_sample_weights=weights)
+
+
+def _starts(ascending: Tensor) -> Tensor:
+    return torch.searchsorted(ascending, ascending.unique())
 
 
 class _Write(torch.autograd.Function):

@@ -26,6 +26,10 @@ from probes.core.readers import readers
 from probes.core.result import Result
 from probes.integrated_gradients import MOST_STEPS, Integral, until_converged
 
+GOLDEN = 0.618034
+"""Steps of this size cover a range more evenly than random draws would."""
+_FEWEST_POINTS = 12
+
 
 @probe
 def attribute_edges(
@@ -90,11 +94,12 @@ def edge_scores(patcher: EdgePatcher, steps: int, keep_episodes: bool = False) -
     order = patcher.task.prompts.order if keep_episodes else None
     means = {reader: Mean(order) for reader in readers(patcher.task.prompts.model)}
     ends = Mean()
+    shares = [(step + 0.5) / steps for step in range(steps)] or [0.0]
     with progress("Attributing edges", len(patcher.batches)) as advance:
         for index in range(len(patcher.batches)):
             runs = patcher.runs(index)
             by_episode = patcher.batches[index].by_episode
-            for mean, scores in zip(means.values(), _scores(patcher, index, runs, steps), strict=True):
+            for mean, scores in zip(means.values(), _scores(patcher, index, runs, shares), strict=True):
                 mean.add(by_episode(scores))
             # The whole path is scored on the corrupt run's answers, where the two runs have their own.
             change = runs.measure(runs.source_end) - runs.base_value
@@ -116,10 +121,32 @@ def edge_scores(patcher: EdgePatcher, steps: int, keep_episodes: bool = False) -
     return Integral(result, values[0].where(graph.exists[0], 0).sum(), change)
 
 
+def edge_strengths(patcher: EdgePatcher) -> Float[Tensor, "source destination group"]:
+    """The mean size of each edge's score on single episodes, as a share of that of the metric's change.
+
+    A mean of signed scores would miss an edge whose effect differs in sign between episodes. Each batch is scored at
+    its own points of EAP-IG's line, so where there are many batches, this takes one backward pass.
+    """
+    exists = patcher.graph.exists
+    total = torch.zeros(exists.shape, dtype=patcher.task.prompts.model.W_U.dtype, device=exists.device)
+    change = total.new_zeros(())
+    steps = -(-_FEWEST_POINTS // len(patcher.batches))
+    with progress("Attributing edges", len(patcher.batches)) as advance:
+        for index in range(len(patcher.batches)):
+            runs = patcher.runs(index)
+            shares = [(step + (0.5 + index * GOLDEN) % 1) / steps for step in range(steps)]
+            for reader, scores in zip(runs.readers, _scores(patcher, index, runs, shares), strict=True):
+                total[: reader.sources, reader.inputs.start : reader.inputs.stop] += scores.to(total).abs().sum(dim=3)
+            change += (runs.source_value - runs.base_value).abs().sum()
+            advance(1)
+    return total.where(exists, 0) / change.clamp(min=1e-12)
+
+
 def _scores(
-    patcher: EdgePatcher, index: int, runs: PairedRuns, steps: int
+    patcher: EdgePatcher, index: int, runs: PairedRuns, shares: list[float]
 ) -> Iterator[Float[Tensor, "source input group episode"]]:
-    first, *others = [(step + 0.5) / steps for step in range(steps)] or [0.0]
+    """From the mean gradient at these ``shares`` of the way from the corrupt embeddings to the clean."""
+    first, *others = shares
     gradients: Any = list(runs.gradients(first)) if others else runs.gradients(first)
     for share in others:
         for total, gradient in zip(gradients, runs.gradients(share), strict=True):

@@ -73,7 +73,10 @@ def patch_edges(
 
 
 class EdgePatcher:
-    """It keeps the first batches' runs, up to ``memory`` bytes, for a caller that patches them many times."""
+    """It keeps the first batches' runs, up to ``memory`` bytes, for a caller that patches them many times.
+
+    A ``rough`` one may compute in bfloat16.
+    """
 
     def __init__(
         self,
@@ -83,6 +86,7 @@ class EdgePatcher:
         batch_size: int | None,
         memory: int = 0,
         tokens: int = TOKENS_PER_BATCH,
+        rough: bool = False,
     ) -> None:
         model = task.prompts.model
         self.graph = checked_graph(task.prompts, graph)
@@ -97,7 +101,7 @@ class EdgePatcher:
             task = copy(task)
             task.prompts = task.prompts.by_role()
         self.task = task
-        self._connect = choose_backend(task.prompts, method).paired_runs
+        self._connect = choose_backend(task.prompts, method, rough=rough).paired_runs
         numbers = model.cfg.d_model * sum(self.graph.exists.shape[:2])
         if task.metric.at is not None:
             numbers += _COPIES_OF_LOGITS * model.W_U.shape[1]
@@ -115,6 +119,15 @@ class EdgePatcher:
         few._kept = {}
         few._memory = _BYTES_PER_BATCH // 2
         return few
+
+    def reversed(self) -> "EdgePatcher":
+        """The same episodes the other way round: a circuit's edges carry the counterfactual into the clean run."""
+        other = copy(self)
+        other.task = copy(self.task)
+        other.task.denoise = False
+        other._kept = {}
+        other._memory = 0
+        return other
 
     def runs(self, index: int) -> PairedRuns:
         if index in self._kept:

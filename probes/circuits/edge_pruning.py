@@ -3,6 +3,10 @@
 EAP-IG scores each edge alone in the whole model, so it misses redundancy and keeps dead ends. We use its scores to
 start a learned mask, whose gradients measure an edge's worth inside the circuit. Instead of penalising the mask's size,
 we open a fixed number of its gates at each step.
+
+That worth is nothing for a path that another makes redundant, and for a head that works against the answer it can be
+less. Yet the model uses both. So an edge also earns a bonus for its share of the model's own effect, by EAP-IG. The
+bonus goes with the square of that share, and so counts for few edges.
 """
 
 from collections.abc import Iterator
@@ -13,7 +17,7 @@ from torch import Generator, Tensor
 
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.graph import Edges, top
-from probes.circuits.objective import error
+from probes.circuits.objective import empty_error, error
 
 _CANDIDATES = 8
 _FEWEST_CANDIDATES = 500
@@ -23,10 +27,15 @@ _RATE = 0.3
 _MOMENTUM = 0.8
 _MEMORY = 0.95
 _SOFTNESS = 0.5
+_BONUS = 0.05
+"""Of the empty circuit's error, for an edge that carries the whole effect."""
 
 
 class EdgeMask:
-    """Each edge has a ``priority``. A circuit of some size is the edges of highest priority."""
+    """Each edge has a ``priority``. A circuit of some size is the edges of highest priority.
+
+    With ``shares``, of the model's effect, edges earn their bonus.
+    """
 
     def __init__(
         self,
@@ -34,7 +43,9 @@ class EdgeMask:
         scores: Float[Tensor, "source destination group"],
         generator: Generator,
         objective: str,
+        shares: Float[Tensor, "source destination group"] | None,
     ) -> None:
+        self._bonus = None if shares is None else _BONUS * shares.nan_to_num(0).square().clamp(max=1)
         self._objective = objective
         self._patcher = patcher
         self._generator = generator
@@ -69,7 +80,7 @@ class EdgeMask:
         if size >= candidates.sum():
             return
         gates = self.gates(candidates, size, noise, _SOFTNESS)
-        gain = surplus(-self.gradient(candidates, gates)[0], gates)
+        gain = self.gain(candidates, gates)
         self._seen[candidates] += 1
         self._gain[candidates] = self._gain[candidates].lerp(gain, 1 - _MOMENTUM)
         self._square[candidates] = self._square[candidates].lerp(gain.square(), 1 - _MEMORY)
@@ -84,8 +95,8 @@ class EdgeMask:
         drawn = priority + noise * lots.logit(1e-6)
         return ((drawn - drawn.topk(size + 1).values[-2:].mean()) / (softness * noise)).sigmoid()
 
-    def gradient(self, candidates: Edges, gates: Float[Tensor, " candidate"]) -> tuple[Tensor, int]:
-        """Of the error on the next batch, and that batch's size."""
+    def gain(self, candidates: Edges, gates: Float[Tensor, " candidate"]) -> Float[Tensor, " candidate"]:
+        """On the next batch, what opening each gate gains beyond those at the margin, which it would displace."""
         index = next(self._batches)
         runs = self._patcher.runs(index)
         gates = gates.clone()
@@ -93,10 +104,13 @@ class EdgeMask:
             weights = torch.zeros_like(self.priority).masked_scatter(candidates, gates.requires_grad_())
             found = error(self._objective, runs, self._patcher.rerunner(candidates, weights)(index, runs))
             gradient = torch.autograd.grad(found, gates, allow_unused=True)[0] if found.requires_grad else None
-        return torch.zeros_like(gates) if gradient is None else gradient, len(runs.base_value)
+        gain = torch.zeros_like(gates) if gradient is None else -gradient
+        if self._bonus is not None:
+            gain = gain + self._bonus[candidates] * empty_error(self._objective, runs)
+        marginal = nearness(gates)
+        return gain - ((marginal * gain).sum() / marginal.sum()).clamp(min=0)
 
 
-def surplus(gain: Float[Tensor, " candidate"], gates: Float[Tensor, " candidate"]) -> Float[Tensor, " candidate"]:
-    """What each gate gains beyond those at the margin, which it would displace."""
-    marginal = gates * (1 - gates) + 1e-12
-    return gain - ((marginal * gain).sum() / marginal.sum()).clamp(min=0)
+def nearness(gates: Float[Tensor, " candidate"]) -> Float[Tensor, " candidate"]:
+    """To the margin: 1 for a gate that is half open, and next to 0 for one that is open or shut."""
+    return 4 * (gates * (1 - gates) + 1e-12)

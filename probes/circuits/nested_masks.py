@@ -4,55 +4,72 @@ The idea is that of Matryoshka attribution (arXiv 2609.25518), on the gates of `
 """
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Generator, Tensor
 
+from probes.circuits.edge_attribution_patching import GOLDEN
 from probes.circuits.edge_patching import EdgePatcher
-from probes.circuits.edge_pruning import EdgeMask, surplus
+from probes.circuits.edge_pruning import EdgeMask, nearness
 from probes.circuits.graph import Graph, places_by, top
 from probes.core.progress import progress
 
-_CANDIDATES = 4
-_FEWEST_CANDIDATES = 1000
-_RATE = 0.7
-_LAST_RATE = 0.07
-_FIRST_NOISE = 0.8
-_LAST_NOISE = 0.4
+_CANDIDATES = 3
+_FEWEST_CANDIDATES = 700
+_TAIL_EVERY = 6
+"""One update in so many is at a size beyond the usual ones, up to half of the graph."""
+_RATE = 0.6
+_LAST_RATE = 0.1
+_FIRST_NOISE = 0.7
+_LAST_NOISE = 0.35
+_RATE_BY_SIZE = 0.3
+_NOISE_BY_SIZE = 0.15
+"""As powers of the size. Small circuits have clear gradients, and large ones need noise against overfitting."""
 _SOFTNESS = 0.7
 _NEARNESS = 0.35
-_GOLDEN = 0.618034
-"""Steps of this size cover the range of sizes more evenly than random draws would."""
+_GAIN_BY_SIZE = 1.5
+"""The gains at the margin fall with about this power of the size."""
+_MEMORY = 0.97
 
 
 def learn_places(
-    patcher: EdgePatcher, scores: Tensor, objective: str, updates: int, generator: Generator
+    patcher: EdgePatcher, strengths: Tensor, objective: str, updates: int, generator: Generator
 ) -> Int[Tensor, "source destination group"]:
-    """Each edge's place in the order, from 0. Small sizes come in late, since a circuit shrinks more easily than it
-    grows."""
-    mask = EdgeMask(patcher, scores, generator, objective)
-    edges = int(mask.useful.sum())
-    longest = max(len(batch.tokens) for batch in patcher.batches)
-    least = min(60, max(2, edges // 500))
-    most = min(edges // 2, max(1600, edges // 20))
+    """Each edge's place in the order, from 0. An edge learns most at the sizes near its own place, and its steps are
+    scaled by their own recent size, as in RMSProp."""
+    mask = EdgeMask(patcher, strengths, generator, objective, strengths)
+    half = int(mask.useful.sum()) // 2
+    least = min(60, max(2, half // 250))
+    most = min(half, max(1600, half // 10))
+    squares = torch.zeros_like(strengths)
+    seen = torch.zeros_like(strengths)
     with progress("Ranking the edges", updates) as advance:
         for update in range(updates if most >= least else 0):
             done = update / updates
-            smallest = least * (most / least) ** max(0, 0.5 - 1.25 * done)
-            size = int(smallest * (most / smallest) ** (update * _GOLDEN % 1))
+            size = _size(update, done, least, most, half)
+            relative = min(size, most) / (least * most) ** 0.5
+            noise = _FIRST_NOISE * (_LAST_NOISE / _FIRST_NOISE) ** done * relative**_NOISE_BY_SIZE
+            rate = (_RATE + (_LAST_RATE - _RATE) * done) * _haste(size, relative, most)
             candidates = top(mask.priority, max(_FEWEST_CANDIDATES, _CANDIDATES * size), mask.useful)
-            gates = mask.gates(candidates, size, _FIRST_NOISE * (_LAST_NOISE / _FIRST_NOISE) ** done, _SOFTNESS)
-            gradient, episodes = mask.gradient(candidates, gates)
-            rate = (_RATE + (_LAST_RATE - _RATE) * done) * (episodes / longest) ** 0.5
-            mask.priority[candidates] += rate * _step(gates, surplus(-gradient, gates))
+            gates = mask.gates(candidates, size, noise, _SOFTNESS)
+            gain = mask.gain(candidates, gates) * nearness(gates) ** _NEARNESS * size**_GAIN_BY_SIZE
+            seen[candidates] += 1
+            squares[candidates] = squares[candidates].lerp(gain.square(), 1 - _MEMORY)
+            usual = (squares[candidates] / (1 - _MEMORY ** seen[candidates])).sqrt()
+            mask.priority[candidates] += rate * gain / (usual + 1e-12)
             advance(1)
     return connected_first(patcher.graph, mask.priority.masked_fill(~mask.useful, -1e9))
 
 
-def _step(gates: Float[Tensor, " candidate"], gain: Float[Tensor, " candidate"]) -> Float[Tensor, " candidate"]:
-    """An edge learns most at the sizes near its own place. Gains span decades, so large ones count by their log."""
-    marginal = gates * (1 - gates) + 1e-12
-    usual = (marginal * gain.abs()).sum() / marginal.sum()
-    return (4 * marginal) ** _NEARNESS * (gain / usual.clamp(min=1e-20)).asinh()
+def _haste(size: int, relative: float, most: int) -> float:
+    """Steps are larger below the middle size, and smaller in the tail."""
+    return (min(1, most / size) / min(1, relative)) ** _RATE_BY_SIZE
+
+
+def _size(update: int, done: float, least: int, most: int, half: int) -> int:
+    """Small sizes come in late, since a circuit shrinks more easily than it grows."""
+    smallest = least * (most / least) ** max(0, 0.5 - 1.25 * done)
+    low, high = (most, half) if half > most and update % _TAIL_EVERY == 0 else (smallest, most)
+    return int(low * (high / low) ** (update * GOLDEN % 1))
 
 
 def connected_first(graph: Graph, priority: Tensor) -> Int[Tensor, "source destination group"]:

@@ -18,6 +18,10 @@ def checked_objective(objective: str | None, metric: object, usual: str) -> str:
     return objective
 
 
+def empty_error(objective: str, runs: PairedRuns) -> Float[Tensor, ""]:
+    return runs.base_kl.sum() if objective == "kl" else error(objective, runs, runs.base_end)
+
+
 def error(objective: str, runs: PairedRuns, end: End) -> Float[Tensor, ""]:
     """The metric's part is each episode's distance from its clean value, so overshooting gains nothing.
 

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, Integer
 from torch import Generator, Tensor
 
 from probes.circuits.circuit import Circuit
-from probes.circuits.edge_attribution_patching import edge_scores
+from probes.circuits.edge_attribution_patching import edge_strengths
 from probes.circuits.edge_patching import BYTES_KEPT, EdgePatcher
 from probes.circuits.graph import Edges, Graph, checked_graph
 from probes.circuits.nested_masks import learn_places
@@ -128,7 +128,8 @@ def rank_edges(
     """Orders all edges so that the first few of them, however many, make a faithful circuit.
 
     EAP-IG's scores start the order. Each update then draws a size, opens about that many edges' gates, and moves each
-    edge by what its gate does for the objective.
+    edge by what its gate does for the objective. An edge that carries much of the model's own effect stays early, even
+    if the circuit could do without it. On a CPU with bfloat16, a wide model is searched in that, and tested in float32.
 
     Args:
         clean_tokens: The prompts, ``[episode, position]``. A few hundred give better circuits than one hundred.
@@ -164,10 +165,10 @@ def rank_edges(
             # EAP-IG then scores by KL too.
             part = copy(part)
             part.metric = part.corrupt_metric = replace(part.metric, kind="kl")
-        patcher = EdgePatcher(part, edges, method, batch_size, _BYTES_KEPT, tokens)
-        if not (scores := edge_scores(patcher, 1).result.values).nan_to_num(0).any():
+        patcher = EdgePatcher(part, edges, method, batch_size, _BYTES_KEPT, tokens, rough=True)
+        if not (strengths := edge_strengths(patcher)).any():
             raise ProbeError("Every edge scores 0: give counterfactuals that differ, and a metric that has a slope.")
-        return learn_places(patcher, scores, aim, updates, draws)
+        return learn_places(patcher, strengths, aim, updates, draws)
 
     places = search(searched)
     again = repeats(searched, search, draws) if stability else []

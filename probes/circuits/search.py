@@ -69,7 +69,9 @@ def find_circuit(
 
     Args:
         graph: The edges to consider. By default, those of ``Graph.of(model, length)``.
-        keep: Find the smallest circuit whose faithfulness has a 95% interval above this.
+        keep: Find the smallest circuit whose faithfulness has a 95% interval above this, and overshoots 1 by no more
+            than this falls short of it. Its edges must also carry half of the counterfactual's effect into the clean
+            run, which they cannot without a redundant path.
         max_edges: Instead, find the circuit of at most this size whose metric is closest to the clean run's, episode by
             episode.
         steps: The steps of EAP-IG, as for `attribute_edges`.
@@ -77,7 +79,8 @@ def find_circuit(
             strongest edges, less those on no path to the logits.
         objective: What to bring close to the clean run's: the ``metric``, the whole output (``kl``), or ``both``.
             With the last two, ``keep`` also asks that at most half of the empty circuit's KL is left. By default it is
-            ``both``, or any metric that you give in place of ``logit_diff``.
+            ``both``, or any metric that you give in place of ``logit_diff``. Giving ``metric`` here asks for that one
+            number alone: such a circuit may overshoot, and leaves out what is redundant.
         held_out: How many of the prompts to keep from the search, for its tests. By default a sixth, up to 64, if there
             are 24 or more.
         stability: Whether to search three more times at the size found: with another seed, and on each half of the
@@ -106,7 +109,8 @@ def find_circuit(
     searched, tested = split(task, held_out, draws)
 
     def begin(part: Contrast) -> "Search":
-        return Search(EdgePatcher(part, graph, method, batch_size, BYTES_KEPT, _TOKENS_PER_STEP), steps, draws, aim)
+        patcher = EdgePatcher(part, graph, method, batch_size, BYTES_KEPT, _TOKENS_PER_STEP)
+        return Search(patcher, steps, draws, aim, complete=objective != "metric")
 
     search = begin(searched)
     if max_edges is None:
@@ -127,7 +131,10 @@ def find_circuit(
 
 
 class Search:
-    def __init__(self, patcher: EdgePatcher, steps: int, generator: Generator, objective: str) -> None:
+    """A ``complete`` one also keeps redundant paths, and those that work against the answer."""
+
+    def __init__(self, patcher: EdgePatcher, steps: int, generator: Generator, objective: str, complete: bool) -> None:
+        self._complete = complete
         self._objective = objective
         self.patcher = patcher
         self._graph = patcher.graph
@@ -138,7 +145,9 @@ class Search:
         if not self.whole.scores.values.nan_to_num(0).any():
             raise ProbeError("Every edge scores 0, so nothing guides a search: use a metric that has a slope.")
         self._places = places_by(-self.whole.scores.values.abs().nan_to_num(-1))
-        self._mask = EdgeMask(patcher, self.whole.scores.values, generator, objective)
+        scores = self.whole.scores
+        used = scores.values / (scores.baselines["clean"] - scores.baselines["corrupt"])
+        self._mask = EdgeMask(patcher, scores.values, generator, objective, used if complete else None)
         self._failed: set[bytes] = set()
 
     def smallest(self, keep: float, trials: int) -> Edges:
@@ -217,6 +226,13 @@ class Search:
             values, divergence, _ = profile(self.patcher, {0: mask})
             result = shares(values, "", {"circuit": [0]})
             near = bool(divergence[2].sum() <= HALF * divergence[0].sum())
-        if passes := near and bool((result.low if result.episodes > 1 else result.values) >= keep):
+        passes = near and bool((result.low if result.episodes > 1 else result.values) >= keep)
+        if passes and self._complete:
+            passes = bool(result.values <= 2 - keep) and self._works_in_reverse(mask)
+        if passes:
             self._failed.remove(key)
         return passes
+
+    def _works_in_reverse(self, mask: Edges) -> bool:
+        """Where either of two paths is enough for the answer, it takes both to undo it."""
+        return bool(self.patcher.reversed().patch({0: mask}).values >= HALF)

@@ -47,6 +47,14 @@ def test_learning_improves_on_its_start_and_padding_changes_nothing():
     assert again.strongest(10).equal(learned.strongest(10))
 
 
+@pytest.mark.parametrize(("redundant", "negative"), [(True, False), (False, True)])
+def test_the_searches_keep_what_a_faithful_circuit_could_do_without(redundant, negative):
+    task, graph, edges = setting(redundant, negative, n=20)
+    assert probes.rank_edges(*task, graph, updates=25).strongest(5).equal(graph.mask(edges))
+    assert probes.find_circuit(*task, graph, trials=4).mask.equal(graph.mask(edges))
+    assert probes.find_circuit(*task, graph, trials=4, objective="metric").size == 3
+
+
 def test_an_edge_waits_for_its_path():
     _, graph, _ = setting(False, False)
     priority = torch.rand(graph.exists.shape, generator=torch.Generator().manual_seed(0))

@@ -97,6 +97,32 @@ def test_the_gates_gradient_is_a_finite_difference(model, unrelated, method):
         )
 
 
+def gates_gradient(task, rough=False):
+    """At random gates on a tenth of the edges, with the error there."""
+    patcher = EdgePatcher(task, probes.Graph.whole(task.prompts.model), "fast", None, rough=rough)
+    gates, lots = torch.rand(2, *patcher.graph.exists.shape, generator=torch.Generator().manual_seed(0))
+    edges = patcher.graph.connected((lots < 0.1) | (torch.arange(len(lots))[:, None, None] == 0))
+    runs = patcher.runs(0)
+    error = runs.measure(patcher.rerunner(edges, gates.requires_grad_() * edges)(0, runs)).sum()
+    return error.detach(), torch.autograd.grad(error, gates)[0]
+
+
+@pytest.mark.parametrize("name", ["classic", "gated, grouped and RMS"])
+def test_sums_edge_by_edge_and_in_bfloat16_are_the_plain_ones(name, monkeypatch):
+    clean, corrupt, answers = prompts()
+    task = Contrast(build(name), clean, corrupt, None, "kl", answers)
+    plain = gates_gradient(task)
+    assert_close(gates_gradient(task, rough=True), plain, atol=0, rtol=0)
+    monkeypatch.setattr("probes.backends.edge_sums._SHORTEST", 0)
+    monkeypatch.setattr("probes.backends.edge_sums._DENSEST", 2)
+    assert_close(gates_gradient(task), plain)
+    monkeypatch.setattr("probes.backends.weights.rough.is_faster_rough", lambda weight: True)
+    error = gates_gradient(task, rough=True)[1] - plain[1]
+    assert 1e-4 < error.norm() / plain[1].norm() < 0.05
+    monkeypatch.setattr("probes.backends.weights.rough._MOST_NOISE", 0)
+    assert_close(gates_gradient(task, rough=True), plain)
+
+
 def test_the_order_of_the_episodes_does_not_hide_a_passing_prefix():
     model = mechicl.load("omniglot-zipf-2l")
     blocks = (

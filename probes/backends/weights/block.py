@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Generator
+from copy import copy
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +24,7 @@ _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 
 def _tanh_gelu(x: Tensor) -> Tensor:
     """The same function through a sigmoid, which a CPU computes several times faster than tanh. Overwrites ``x``."""
-    if x.requires_grad or not x.is_cpu:
+    if x.requires_grad or not x.is_cpu or x.dtype == torch.bfloat16:
         return F.gelu(x, approximate="tanh")
     return x.mul_(torch.addcmul(x.new_full((), _GELU_LINEAR), x, x, value=0.044715 * _GELU_LINEAR).mul_(x).sigmoid_())
 
@@ -46,6 +48,19 @@ class Block:
         if (name := getattr(model.cfg, "act_fn", None) or "gelu_new") not in _ACTIVATIONS:
             raise Unsupported(f"The fast method does not know the activation function {name}: leave method out.")
         self._activation = _ACTIVATIONS[name]
+
+    def to(self, dtype: torch.dtype) -> "Block":
+        """A copy that computes in another precision."""
+        attention = self.attention
+        weights = _cast(attention.weights, dtype)
+        rotary = attention.rotary
+        if rotary:
+            rotary = rotary._replace(cos=rotary.cos.to(dtype), sin=rotary.sin.to(dtype))
+        block = copy(self)
+        block.attention = Attention(weights, attention.mask.to(dtype), rotary, attention.sharing)
+        block.W_O = weights.W_O
+        block.mlp = _cast(self.mlp, dtype)
+        return block
 
     @property
     def after_attention(self) -> str:
@@ -127,6 +142,14 @@ class Block:
     def _add_neurons(self, neurons: Float[Tensor, "position episode d_mlp"], onto: Stream) -> Stream:
         assert self.mlp is not None
         return _add_product(onto + self.mlp.b_out, neurons, self.mlp.W_out)
+
+
+def _cast(weights: Any, dtype: torch.dtype) -> Any:
+    if isinstance(weights, AttentionWeights | MlpWeights):
+        return type(weights)(**{name: _cast(part, dtype) for name, part in vars(weights).items()})
+    if isinstance(weights, tuple):
+        return tuple(_cast(part, dtype) for part in weights)
+    return None if weights is None else weights.to(dtype)
 
 
 def after(whole: Tensor, late: Tensor) -> Tensor:
