@@ -24,6 +24,9 @@ PAIRS = 64
 PROMPTS = 8
 STRENGTHS = 17
 
+Contests = dict[str, tuple[float, float]]
+"""For each piece of work, TransformerLens's seconds and ours."""
+
 
 def difference(answers: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda logits: -logits[:, -1].gather(1, answers).diff().mean()
@@ -44,7 +47,9 @@ def scaling(model: mechicl.HookedModel, device: torch.device, episodes: int) -> 
         print(f"z, {n:,} pairs: {seconds:.1f} s, {seconds / n * 1e3:.1f} ms each, peak {peak_gigabytes(device):.2f} GB")
 
 
-def activations(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None:
+@torch.no_grad()
+def activations(model: mechicl.HookedModel, device: torch.device, rounds: int) -> Contests:
+    contests = {}
     clean, corrupt, answers = unrelated(model, PAIRS)
     peers = {"resid_pre": patching.get_act_patch_resid_pre, "z": patching.get_act_patch_attn_head_out_all_pos}
     for site, peer in peers.items():
@@ -67,9 +72,14 @@ def activations(model: mechicl.HookedModel, device: torch.device, rounds: int) -
         assert_close(found["unrelated"], found["TransformerLens"], atol=1e-4, rtol=0)
         for name, timing in times.items():
             print(f"{site}, {name}: {timing}, {times['TransformerLens'].median / timing.median:.1f}×")
+        title = f"patching `{site}`, by layer and {'head' if site == 'z' else 'position'}"
+        contests[title] = times["TransformerLens"].median, times["unrelated"].median
+        contests[f"{title}, under `swap-query`"] = times["TransformerLens"].median, times["swap-query"].median
+    return contests
 
 
-def directions(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None:
+@torch.no_grad()
+def directions(model: mechicl.HookedModel, device: torch.device, rounds: int) -> Contests:
     """At the middle layer. TransformerLens runs the whole model for each strength, and for each subspace."""
     clean, corrupt, answers = unrelated(model, PAIRS)
     hook = f"blocks.{model.cfg.n_layers // 2}.hook_resid_pre"
@@ -95,19 +105,22 @@ def directions(model: mechicl.HookedModel, device: torch.device, rounds: int) ->
     contests: dict[str, tuple[Callable[[], Tensor], Callable[[], probes.Result]]] = {
         "steering the query": (partial(hooked, clean, slice(-1, None), added), steer),
         "steering every position": (partial(hooked, clean, slice(None), added), partial(steer, None)),
-        "subspaces at the query": (
+        "patching a subspace at the query": (
             interchanged,
             partial(probes.patch_subspace, model, clean, corrupt, answers, hook, dict(enumerate(bases))),
         ),
     }
+    found = {}
     for title, (theirs, ours) in contests.items():
         assert_close(ours().values.flatten(), theirs(), atol=1e-3, rtol=0)
         times = race({"TransformerLens": theirs, "ours": ours}, device, rounds)
         for name, timing in times.items():
             print(f"{title}, {name}: {timing}, {times['TransformerLens'].median / timing.median:.1f}×")
+        found[f"{title}, {STRENGTHS} times"] = times["TransformerLens"].median, times["ours"].median
+    return found
 
 
-def edges(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None:
+def edges(model: mechicl.HookedModel, device: torch.device, rounds: int) -> Contests:
     clean, corrupt, answers = unrelated(model, PAIRS)
     began = now(device)
     theirs = attribution_patch(model, clean[:1], corrupt[:1], difference(answers[:1]), EdgeAttributionConfig("edge"))
@@ -134,9 +147,11 @@ def edges(model: mechicl.HookedModel, device: torch.device, rounds: int) -> None
     for name, timing in times.items():
         share = timing.median / times["bare passes"].median
         print(f"edges, {name}: {timing}, {peer * PAIRS / timing.median:.0f}×, {share:.1f} times the bare passes")
+    return {"scoring all edges, at 17 positions": (peer * PAIRS, times["17 positions"].median)}
 
 
-def language_model(name: str, device: torch.device, rounds: int) -> None:
+@torch.no_grad()
+def language_model(name: str, device: torch.device, rounds: int) -> Contests:
     """The prompts have one length, since TransformerLens's function takes no mask."""
     model = probes.load_model(name, device=device)
     prompts = sample_prompts(model, 16 * PROMPTS, 0)
@@ -152,6 +167,7 @@ def language_model(name: str, device: torch.device, rounds: int) -> None:
     for contender, timing in times.items():
         ratio = times["TransformerLens"].median / timing.median
         print(f"z, {name}, {PROMPTS} pairs of {length} tokens, {contender}: {timing}, {ratio:.1f}×")
+    return {f"patching `z` in `{name}`": (times["TransformerLens"].median, times["ours"].median)}
 
 
 def main() -> None:
@@ -169,16 +185,13 @@ def main() -> None:
     print(f"{machine(device)}; {args.checkpoint}; medians and ranges")
     if args.scaling:
         scaling(model, device, args.scaling)
-        return
-    with torch.no_grad():
-        if args.model:
-            language_model(args.model, device, args.rounds)
-            return
-        if args.directions:
-            directions(model, device, args.rounds)
-            return
+    elif args.model:
+        language_model(args.model, device, args.rounds)
+    elif args.directions:
+        directions(model, device, args.rounds)
+    else:
         activations(model, device, args.rounds)
-    edges(model, device, args.rounds)
+        edges(model, device, args.rounds)
 
 
 if __name__ == "__main__":

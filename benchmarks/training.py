@@ -94,20 +94,23 @@ def alone(function: Callable[..., Any], *args: Any) -> Any:
         return pool.apply(function, args)
 
 
-def steps(work: str, config: Config, device: torch.device, rounds: int) -> None:
+def steps(work: str, config: Config, device: torch.device, rounds: int) -> dict[str, tuple[float, float]]:
+    """Each variant's seconds for a step, and its peak memory in GB."""
     images = RunInputs(config).prepare(device)
     made = {name: make() for name, make in variants(config, images, device).items()}
     calls = 20 if device.type != "cpu" or not config.joint else 5 if config.image_size < 64 else 1
     race(dict(made), device, rounds=1, calls=min(calls, _WARM_UP))
     times = race(dict(made), device, rounds, calls)
     needed = operations(config, images)
+    peaks = {name: alone(memory, config, images, device, name) for name in times}
     for name, timing in times.items():
         rate = matmul_rate(device, torch.bfloat16 if "bf16" in name else torch.float32)
         print(
             f"{work}, {name}: {timing}, {times['baseline'].median / timing.median:.2f}×, "
             f"{needed / timing.median / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s, "
-            f"peak {alone(memory, config, images, device, name):.2f} GB"
+            f"peak {peaks[name]:.2f} GB"
         )
+    return {name: (timing.median, peaks[name]) for name, timing in times.items()}
 
 
 def time_to_icl(config: Config, device: torch.device) -> str:

@@ -1,7 +1,7 @@
 """What the two backends have in common for edges and paths. Tensors here have their positions first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,6 +18,7 @@ Trace = list[dict[str, Tensor]]
 """For each layer, its activations by site."""
 End = Float[Tensor, "..."]
 """A run's outcome, in the form that ``measure`` reads."""
+Measure = Callable[[End], Float[Tensor, " episode"]]
 Receivers = dict[Reader, list[int]]
 """Some of each reader's inputs, counted from its first."""
 
@@ -47,9 +48,12 @@ class PairedRuns(ABC):
         """The KL divergence from the source run's output."""
         return replace(self.metric, kind="kl").against(self.logits(self.source_end))
 
+    def kl(self, end: End) -> Float[Tensor, " episode"]:
+        return self.against_source(self.logits(end))
+
     @cached_property
     def base_kl(self) -> Float[Tensor, " episode"]:
-        return self.against_source(self.logits(self.base_end))
+        return self.kl(self.base_end)
 
     @abstractmethod
     def measure(self, end: End) -> Float[Tensor, " episode"]: ...
@@ -63,8 +67,8 @@ class PairedRuns(ABC):
         """Adds ``change`` to the receivers' inputs. Where ``answering`` is false, their outputs stay the base's."""
 
     @abstractmethod
-    def gradients(self, share: float) -> Iterator[Float[Tensor, "position episode input d_model"]]:
-        """The metric's gradient at each reader, with the embeddings moved this share of the way to the source's."""
+    def gradients(self, share: float, measure: Measure) -> Iterator[Float[Tensor, "position episode input d_model"]]:
+        """The measure's gradient at each reader, with the embeddings moved this share of the way to the source's."""
 
     @property
     def positions(self) -> int:

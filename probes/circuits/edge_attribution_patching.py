@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Integer
 from torch import Tensor
 
-from probes.backends.paired_runs import PairedRuns
+from probes.backends.paired_runs import Measure, PairedRuns
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.graph import Graph, ends_only
 from probes.core.checks import Model, check_count, check_differentiable
@@ -99,7 +99,7 @@ def edge_scores(patcher: EdgePatcher, steps: int, keep_episodes: bool = False) -
         for index in range(len(patcher.batches)):
             runs = patcher.runs(index)
             by_episode = patcher.batches[index].by_episode
-            for mean, scores in zip(means.values(), _scores(patcher, index, runs, shares), strict=True):
+            for mean, scores in zip(means.values(), _scores(patcher, index, runs, shares, runs.measure), strict=True):
                 mean.add(by_episode(scores))
             # The whole path is scored on the corrupt run's answers, where the two runs have their own.
             change = runs.measure(runs.source_end) - runs.base_value
@@ -121,8 +121,8 @@ def edge_scores(patcher: EdgePatcher, steps: int, keep_episodes: bool = False) -
     return Integral(result, values[0].where(graph.exists[0], 0).sum(), change)
 
 
-def edge_strengths(patcher: EdgePatcher) -> Float[Tensor, "source destination group"]:
-    """The mean size of each edge's score on single episodes, as a share of that of the metric's change.
+def edge_strengths(patcher: EdgePatcher, by_kl: bool) -> Float[Tensor, "source destination group"]:
+    """The mean size of each edge's score on single episodes, as a share of the change in the metric or the KL.
 
     A mean of signed scores would miss an edge whose effect differs in sign between episodes. Each batch is scored at
     its own points of EAP-IG's line, so where there are many batches, this takes one backward pass.
@@ -135,21 +135,22 @@ def edge_strengths(patcher: EdgePatcher) -> Float[Tensor, "source destination gr
         for index in range(len(patcher.batches)):
             runs = patcher.runs(index)
             shares = [(step + (0.5 + index * GOLDEN) % 1) / steps for step in range(steps)]
-            for reader, scores in zip(runs.readers, _scores(patcher, index, runs, shares), strict=True):
+            measure = runs.kl if by_kl else runs.measure
+            for reader, scores in zip(runs.readers, _scores(patcher, index, runs, shares, measure), strict=True):
                 total[: reader.sources, reader.inputs.start : reader.inputs.stop] += scores.to(total).abs().sum(dim=3)
-            change += (runs.source_value - runs.base_value).abs().sum()
+            change += (runs.base_kl if by_kl else runs.source_value - runs.base_value).abs().sum()
             advance(1)
     return total.where(exists, 0) / change.clamp(min=1e-12)
 
 
 def _scores(
-    patcher: EdgePatcher, index: int, runs: PairedRuns, shares: list[float]
+    patcher: EdgePatcher, index: int, runs: PairedRuns, shares: list[float], measure: Measure
 ) -> Iterator[Float[Tensor, "source input group episode"]]:
     """From the mean gradient at these ``shares`` of the way from the corrupt embeddings to the clean."""
     first, *others = shares
-    gradients: Any = list(runs.gradients(first)) if others else runs.gradients(first)
+    gradients: Any = list(runs.gradients(first, measure)) if others else runs.gradients(first, measure)
     for share in others:
-        for total, gradient in zip(gradients, runs.gradients(share), strict=True):
+        for total, gradient in zip(gradients, runs.gradients(share, measure), strict=True):
             total += gradient
     changes = torch.cat([runs.embedding_change[:, :, None], *map(runs.change, runs.readers[:-1])], dim=2)
     changes /= 1 + len(others)

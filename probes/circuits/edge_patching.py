@@ -143,7 +143,9 @@ class EdgePatcher:
         """With the log-probabilities that a KL divergence leaves there. Under ``at``, they can dwarf the traces."""
         log_probs = len(runs.metric.targets) * self.task.prompts.model.W_U.shape[1] * runs.base_value.element_size()
         copies = 2 if runs.metric.kind == "kl" else 1
-        return runs.nbytes + runs.base_end.nbytes + runs.source_end.nbytes + copies * log_probs
+        # Runs in bfloat16 count double, which pays for that copy of the weights.
+        traces = runs.nbytes * runs.base_value.element_size() // runs.base_end.element_size()
+        return traces + runs.base_end.nbytes + runs.source_end.nbytes + copies * log_probs
 
     def checked(self, circuit: Any) -> Edges:
         is_mask = isinstance(circuit, Tensor) and circuit.dtype == torch.bool

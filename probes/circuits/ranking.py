@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import final
 
@@ -136,7 +135,8 @@ def rank_edges(
         graph: The edges to consider. By default, those of ``Graph.of(model, length)``.
         updates: The number of gradient steps, up to a million. The time grows in proportion.
         objective: What to bring close to the clean run's: the whole output (``kl``), the ``metric``, or ``both``. By
-            default it is ``kl``, or any metric that you give in place of ``logit_diff``.
+            default it is ``kl``, or any metric that you give in place of ``logit_diff``. At sizes beyond 1,600 edges and a
+            twentieth of the graph, ``kl`` holds the metric close too.
         held_out: How many of the prompts to keep from the search, for its tests. By default a sixth, up to 64, if there
             are 24 or more.
         stability: Whether to search three more times: with another seed, and on each half of the prompts.
@@ -161,12 +161,8 @@ def rank_edges(
     tokens = min(_MOST_TOKENS, max(_FEWEST_TOKENS, _NUMBERS_PER_STEP // model.cfg.d_model))
 
     def search(part: Contrast) -> Places:
-        if aim == "kl":
-            # EAP-IG then scores by KL too.
-            part = copy(part)
-            part.metric = part.corrupt_metric = replace(part.metric, kind="kl")
         patcher = EdgePatcher(part, edges, method, batch_size, _BYTES_KEPT, tokens, rough=True)
-        if not (strengths := edge_strengths(patcher)).any():
+        if not (strengths := edge_strengths(patcher, by_kl=aim == "kl")).any():
             raise ProbeError("Every edge scores 0: give counterfactuals that differ, and a metric that has a slope.")
         return learn_places(patcher, strengths, aim, updates, draws)
 

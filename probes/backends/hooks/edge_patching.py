@@ -19,7 +19,7 @@ from torch import Tensor
 from probes.backends.edge_sums import EdgeSums, Wiring
 from probes.backends.hooks.forward import trace_run
 from probes.backends.hooks.normed_sums import NormedSums
-from probes.backends.paired_runs import End, PairedRuns, Receivers, Stream, take
+from probes.backends.paired_runs import End, Measure, PairedRuns, Receivers, Stream, take
 from probes.core.checks import Model, Unsupported, holds, largest
 from probes.core.contrast import Sides
 from probes.core.layers import weight_and_bias
@@ -118,7 +118,7 @@ class RunsThroughHooks(PairedRuns):
         shared = any(max(inputs) >= len(self.W_O[0]) for inputs in receivers.values())
         return _Rerun(self, read, partial(self.restore, answering=answering), shared)()
 
-    def gradients(self, share: float) -> Iterator[Float[Tensor, "position episode input d_model"]]:
+    def gradients(self, share: float, measure: Measure) -> Iterator[Float[Tensor, "position episode input d_model"]]:
         taps = []
 
         def read(reader: Reader, stream: Stream) -> tuple[list[int], Tensor]:
@@ -128,7 +128,7 @@ class RunsThroughHooks(PairedRuns):
         start = self.base[0]["resid_pre"].lerp(self.source[0]["resid_pre"], share)
         with torch.enable_grad():
             end = _Rerun(self, read, lambda reader, inputs, output: output)(start.requires_grad_())
-            found = torch.autograd.grad(self.metric(end).sum(), taps)
+            found = torch.autograd.grad(measure(end).sum(), taps)
         return (gradient.transpose(1, 2) for gradient in found)
 
 

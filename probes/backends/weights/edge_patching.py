@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from probes.backends.edge_sums import EdgeSums, Wiring
-from probes.backends.paired_runs import End, PairedRuns, Receivers, Stream, take
+from probes.backends.paired_runs import End, Measure, PairedRuns, Receivers, Stream, take
 from probes.backends.weights.block import after
 from probes.backends.weights.forward import WeightsModel
 from probes.core.contrast import Sides
@@ -93,7 +93,7 @@ class RunsFromWeights(PairedRuns):
             stream = block.add_heads(self.restore(reader, inputs, z[kept], answering), stream[kept])
         return stream + change[-len(stream) :] if self.readers[-1] in receivers else stream
 
-    def gradients(self, share: float) -> Iterator[Float[Tensor, "position episode input d_model"]]:
+    def gradients(self, share: float, measure: Measure) -> Iterator[Float[Tensor, "position episode input d_model"]]:
         """Giving every head its own copy of the stream would multiply the passes' cost. So they stop at q, k and v,
         and the last step, back through one head's projection and the norm, is taken here by hand."""
         engine = self.engine
@@ -106,7 +106,7 @@ class RunsFromWeights(PairedRuns):
                 sites = block.run(stream, past)
                 watched += [sites[name] for name in ("q", "k", "v", "mlp_in") if name in sites]
                 stream = sites["resid_post"]
-            found = iter(torch.autograd.grad(self.measure(stream).sum(), [*watched, stream]))
+            found = iter(torch.autograd.grad(measure(stream).sum(), [*watched, stream]))
         for block, stream in zip(engine.blocks, inputs, strict=True):
             weights = block.attention.weights
             at_heads = torch.cat([next(found) for _ in "qkv"], dim=2).div_(engine.norm.scale(stream)[..., None])
