@@ -94,7 +94,7 @@ def main() -> None:
     found_on, fresh = (TASKS[args.task](model, n, args.seed + at) for at, n in enumerate((args.prompts, args.fresh)))
     task = (model, *found_on[:3], whole_graph(model, found_on))
     options: dict[str, Any] = {"attention_mask": found_on.mask}
-    report = {"format": 1, "machine": machine(device)} | {
+    report: dict[str, Any] = {"format": 1, "machine": machine(device)} | {
         k: v for k, v in vars(args).items() if k not in ("out", "mib")
     }
     began = now(device, cpu_time)

@@ -37,7 +37,7 @@ def seconds(time: float) -> str:
 def probes_table(rounds: int) -> Rows:
     yield ["work", "TransformerLens", "`probes`", "ratio"]
     model = mechicl.load("omniglot-zipf", device="cpu")
-    contests = {}
+    contests: probing.Contests = {}
     for benchmark in (probing.activations, probing.edges, probing.directions):
         contests |= benchmark(model, CPU, rounds)
     for name in (GPT2, PYTHIA):
