@@ -32,6 +32,7 @@ _CHANGES = {
     "head": "(step) => document.querySelectorAll('#heads button')[step].click()",
     "experiment": "(step) => document.querySelectorAll('#experiments button')[step % 5].click()",
     "slider under a patch": f"(step) => step ? ({_SLIDE})() : ['reset', 'patch-on'].map(id => window[id].click())",
+    "and a decided lookup": f"(step) => step ? ({_SLIDE})() : window['mend-lookup'].click()",
 }
 _PAINTED = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 

@@ -19,7 +19,7 @@ from mechicl.studies.table import Table
 from mechicl.task.episodes import Episodes
 from mechicl.task.layout import Ranks, band_name
 
-_LEAST_EFFECT = 0.1
+LEAST_EFFECT = 0.1
 _MOST_CONTROLS = 7
 
 Outcome = Callable[[Scored], Bool[Tensor, " episode"]]
@@ -186,7 +186,7 @@ def _compare(
 def _is_clear(model: HookedModel, before: Scored, after: Scored, sought: Outcome, seed: int) -> bool:
     resampled = Bootstrap(after.episodes, model.sampler.layout, "icl", seed)
     rise = resampled.mean(sought(after).float() - sought(before).float())
-    return rise.value >= _LEAST_EFFECT and rise.low > 0
+    return rise.value >= LEAST_EFFECT and rise.low > 0
 
 
 def _selection_failure(scored: Scored) -> Bool[Tensor, " episode"]:

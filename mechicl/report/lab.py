@@ -13,7 +13,7 @@ from mechicl.progress import progress
 from mechicl.report import network
 from mechicl.report.account import causes_by_band
 from mechicl.report.arrays import Json, packed
-from mechicl.report.experiments import Experiment, run_experiments
+from mechicl.report.experiments import LEAST_EFFECT, Experiment, run_experiments
 from mechicl.report.gallery import gallery, slider_stops
 from mechicl.report.heads import describe_heads, mean_outputs
 from mechicl.report.program import agreement, fit_briefly, program_data
@@ -65,6 +65,7 @@ def build_lab(model: HookedModel, explanation: Explanation, seed: int, with_prog
         "firstDrawn": FIRST_ADDED,
         "padSize": network.PAD_SIZE,
         "episodes": episodes,
+        "leastEffect": LEAST_EFFECT,
         "stops": stops,
         "heads": [asdict(head) for head in heads],
         "means": [packed(layer) for layer in means],

@@ -72,6 +72,10 @@ function rankStory(name) {
   const did = `We kept the pictures, and slid both labels from ranks ${before.ranks} to ranks ${after.ranks}.`;
   const saw = `${OVER_MANY}, selection failures are ${rateChange(name, "selection_failure")}.`;
   const cause = causeOf(name);
+  const rise = after.rates.selection_failure.value - before.rates.selection_failure.value;
+  if (!clear && rise >= data.leastEffect) {
+    return { did, saw, moral: "Selection failures rise, but these episodes are too few to rule out chance." };
+  }
   if (!clear)
     return { did, saw, moral: `These episodes show no clear rise in selection failures under the ${name} labels.` };
   if (!cause)

@@ -1,5 +1,6 @@
 // The equations of mechicl/model/transformer.py, for one episode. An activation has a row for each position.
 
+// Nearly all of a pass goes on this. It makes two outputs at a time, which share their reads of the input.
 function linear(x, { weight, bias }) {
   const outputs = bias.length;
   const inputs = weight.length / outputs;
@@ -7,11 +8,19 @@ function linear(x, { weight, bias }) {
   const y = new Float32Array(rows * outputs);
   for (let row = 0; row < rows; row++) {
     const from = row * inputs;
-    for (let output = 0; output < outputs; output++) {
-      const start = output * inputs;
-      let total = bias[output];
-      for (let input = 0; input < inputs; input++) total += x[from + input] * weight[start + input];
-      y[row * outputs + output] = total;
+    for (let first = 0; first < outputs; first += 2) {
+      const second = Math.min(first + 1, outputs - 1);
+      const firstStart = first * inputs;
+      const secondStart = second * inputs;
+      let firstTotal = bias[first];
+      let secondTotal = bias[second];
+      for (let input = 0; input < inputs; input++) {
+        const value = x[from + input];
+        firstTotal += value * weight[firstStart + input];
+        secondTotal += value * weight[secondStart + input];
+      }
+      y[row * outputs + first] = firstTotal;
+      y[row * outputs + second] = secondTotal;
     }
   }
   return y;
