@@ -17,7 +17,7 @@ from torch import Generator, Tensor
 
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.graph import Edges, top
-from probes.circuits.objective import drift, empty_error, error
+from probes.circuits.objective import empty_error, error
 
 _CANDIDATES = 8
 _FEWEST_CANDIDATES = 500
@@ -45,7 +45,7 @@ class EdgeMask:
         objective: str,
         shares: Float[Tensor, "source destination group"] | None,
     ) -> None:
-        self._used = None if shares is None else shares.nan_to_num(0).square().clamp(max=1)
+        self._bonus = None if shares is None else _BONUS * shares.nan_to_num(0).square().clamp(max=1)
         self._objective = objective
         self._patcher = patcher
         self._generator = generator
@@ -95,26 +95,18 @@ class EdgeMask:
         drawn = priority + noise * lots.logit(1e-6)
         return ((drawn - drawn.topk(size + 1).values[-2:].mean()) / (softness * noise)).sigmoid()
 
-    def gain(
-        self, candidates: Edges, gates: Float[Tensor, " candidate"], bonus: float = _BONUS, steady: bool = False
-    ) -> Float[Tensor, " candidate"]:
-        """On the next batch, what opening each gate gains beyond those at the margin, which it would displace.
-
-        With ``steady``, the metric's drift counts beside the KL divergence.
-        """
+    def gain(self, candidates: Edges, gates: Float[Tensor, " candidate"]) -> Float[Tensor, " candidate"]:
+        """On the next batch, what opening each gate gains beyond those at the margin, which it would displace."""
         index = next(self._batches)
         runs = self._patcher.runs(index)
         gates = gates.clone()
         with torch.enable_grad():
             weights = torch.zeros_like(self.priority).masked_scatter(candidates, gates.requires_grad_())
-            end = self._patcher.rerunner(candidates, weights)(index, runs)
-            found = error(self._objective, runs, end)
-            if steady and self._objective == "kl":
-                found = found + drift(runs, end)
+            found = error(self._objective, runs, self._patcher.rerunner(candidates, weights)(index, runs))
             gradient = torch.autograd.grad(found, gates, allow_unused=True)[0] if found.requires_grad else None
         gain = torch.zeros_like(gates) if gradient is None else -gradient
-        if self._used is not None:
-            gain = gain + bonus * self._used[candidates] * empty_error(self._objective, runs)
+        if self._bonus is not None:
+            gain = gain + self._bonus[candidates] * empty_error(self._objective, runs)
         marginal = nearness(gates)
         return gain - ((marginal * gain).sum() / marginal.sum()).clamp(min=0)
 

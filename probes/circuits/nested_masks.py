@@ -29,8 +29,6 @@ _NEARNESS = 0.35
 _GAIN_BY_SIZE = 1.5
 """The gains at the margin fall with about this power of the size."""
 _MEMORY = 0.97
-_BONUS = 0.3
-"""From the middle size on. A smaller circuit has less room for what it can do without."""
 
 
 def learn_places(
@@ -53,8 +51,7 @@ def learn_places(
             rate = (_RATE + (_LAST_RATE - _RATE) * done) * _haste(size, relative, most)
             candidates = top(mask.priority, max(_FEWEST_CANDIDATES, _CANDIDATES * size), mask.useful)
             gates = mask.gates(candidates, size, noise, _SOFTNESS)
-            gain = mask.gain(candidates, gates, _BONUS * min(1, relative) ** 1.5, steady=size > most)
-            gain *= nearness(gates) ** _NEARNESS * size**_GAIN_BY_SIZE
+            gain = mask.gain(candidates, gates) * nearness(gates) ** _NEARNESS * size**_GAIN_BY_SIZE
             seen[candidates] += 1
             squares[candidates] = squares[candidates].lerp(gain.square(), 1 - _MEMORY)
             usual = (squares[candidates] / (1 - _MEMORY ** seen[candidates])).sqrt()

@@ -18,15 +18,6 @@ def checked_objective(objective: str | None, metric: object, usual: str) -> str:
     return objective
 
 
-def drift(runs: PairedRuns, end: End) -> Float[Tensor, ""]:
-    """The metric's squared distance from its clean value, on a scale where the empty circuit's equals its KL.
-
-    Thousands of faint edges can move the metric by a tenth between them, and hardly show in the KL divergence.
-    """
-    gap = (runs.base_value - runs.source_value).square().sum().clamp(min=1e-12)
-    return (runs.measure(end) - runs.source_value).square().sum() / gap * runs.base_kl.sum()
-
-
 def empty_error(objective: str, runs: PairedRuns) -> Float[Tensor, ""]:
     return runs.base_kl.sum() if objective == "kl" else error(objective, runs, runs.base_end)
 

@@ -135,8 +135,7 @@ def rank_edges(
         graph: The edges to consider. By default, those of ``Graph.of(model, length)``.
         updates: The number of gradient steps, up to a million. The time grows in proportion.
         objective: What to bring close to the clean run's: the whole output (``kl``), the ``metric``, or ``both``. By
-            default it is ``kl``, or any metric that you give in place of ``logit_diff``. At sizes beyond 1,600 edges
-            and a twentieth of the graph, ``kl`` holds the metric close too.
+            default it is ``kl``, or any metric that you give in place of ``logit_diff``.
         held_out: How many of the prompts to keep from the search, for its tests. By default a sixth, up to 64, if there
             are 24 or more.
         stability: Whether to search three more times: with another seed, and on each half of the prompts.
