@@ -24,13 +24,18 @@ class Tier:
     arrows: list[tuple[float, float]]
 
 
+def main_causes(explanation: Explanation) -> dict[str, Cause]:
+    """For each band that has a cause, the strongest."""
+    return {finding.band: found[0] for finding in explanation.failing if (found := causes(finding))}
+
+
 def tiers(explanation: Explanation) -> list[Tier]:
     ordered = sorted(explanation.roles, key=lambda box: (box.column, box.row))
     rows = [list(row) for _, row in groupby(ordered, key=lambda box: box.column)]
     centres = {box.title: (index + 0.5) / len(row) for row in rows for index, box in enumerate(row)}
 
     def lost_at(box: Box) -> list[str]:
-        return [finding.band for finding in explanation.failing if causes(finding)[:1] == [box.failure]]
+        return [band for band, cause in main_causes(explanation).items() if cause == box.failure]
 
     def arrows(row: list[Box]) -> list[tuple[float, float]]:
         ends = [(centres[source], centres[box.title]) for box in row for source in box.reads]
@@ -42,8 +47,8 @@ def tiers(explanation: Explanation) -> list[Tier]:
 
 def causes_by_band(explanation: Explanation) -> dict[str, Json]:
     """For each band with a cause: the intervention that undoes it, and the share of the gap which that closes."""
+    effects = {finding.band: finding.effects for finding in explanation.failing}
     return {
-        finding.band: {"mend": _MENDS[cause], "closed": finding.effects[cause].removed.value}
-        for finding in explanation.failing
-        for cause in causes(finding)[:1]
+        band: {"mend": _MENDS[cause], "closed": effects[band][cause].removed.value}
+        for band, cause in main_causes(explanation).items()
     }

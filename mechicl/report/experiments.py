@@ -9,11 +9,13 @@ from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
 from mechicl.model.sampling import sample_pairs
+from mechicl.report.examples import foreseen, selection_failure, shared_merit, shows_cause
 from mechicl.report.heads import Head, switched_off
-from mechicl.report.program import agrees
+from mechicl.studies.failure.names import Cause
 from mechicl.studies.program.program import Program
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.intervals import Bootstrap, Estimate
+from mechicl.studies.shared.reference import Reference
 from mechicl.studies.shared.scoring import Scored, score_episodes
 from mechicl.studies.table import Table
 from mechicl.task.episodes import Episodes
@@ -50,14 +52,16 @@ class Experiment:
 
 
 def run_experiments(
-    model: HookedModel,
+    reference: Reference,
+    causes: dict[str, Cause],
     heads: list[Head],
     means: Float[Tensor, "layer position head d_head"],
     program: Program | None,
     n: int,
-    seed: int,
 ) -> dict[str, Experiment]:
-    """A model without a previous-token head lacks that experiment."""
+    """``causes`` are by band. A model without a previous-token head lacks that experiment."""
+    model = reference.model
+    seed = reference.seed + 1
     layout = model.sampler.layout
     middle = layout.middle_ranks()
     ends = {"rarest": layout.rarest_ranks(), "commonest": layout.label_bands()[0]}
@@ -66,18 +70,19 @@ def run_experiments(
     changed = {
         name: score_episodes(model, Band.at(layout, each).episodes(model, n, seed)) for name, each in ends.items()
     }
-    sought: dict[str, Outcome] = {name: _selection_failure for name in ends}
+    sought: dict[str, Outcome] = {name: selection_failure for name in ends}
     broken: list[Head] = []
     for broken in _previous_token_heads(heads):
         changed["head"] = score_episodes(model, episodes, [switched_off(head, means) for head in broken])
         sought["head"] = _wrong_preference
         if _is_clear(model, before, changed["head"], _wrong_preference, seed):
             break
-    # An example teaches most if the program gets it right, and if it serves the other experiments too.
-    telling = {name: sought[name](after) & _foreseen(program, before) for name, after in changed.items()}
-    for name in ends:
-        telling[name] &= _foreseen(program, changed[name])
-    shared = (sum(telling.values()) + _fails_at_the_ends(model, episodes)) / (len(telling) + 2)
+    telling = {name: sought[name](after) & foreseen(program, before) for name, after in changed.items()}
+    for name, ranks in ends.items():
+        telling[name] &= foreseen(program, changed[name])
+        if cause := causes.get(band_name(ranks)):
+            telling[name] &= shows_cause(reference, cause, changed[name].episodes)
+    shared = shared_merit(model, changed["rarest"].episodes, list(telling.values()))
     found = {
         name: _compare(
             model, (middle, before), (ends.get(name, middle), after), sought[name], telling[name] + shared, seed
@@ -99,18 +104,6 @@ def rates_table(experiments: dict[str, Experiment]) -> Table:
     }
     caption = "The guided experiments over many episodes. The right label is always the one that the context gives."
     return Table.of(caption, ["experiment", "stage", "ranks", "measure"], cells)
-
-
-def _foreseen(program: Program | None, scored: Scored) -> Bool[Tensor, " episode"]:
-    return agrees(program, scored) if program else torch.ones_like(scored.outside)
-
-
-def _fails_at_the_ends(model: HookedModel, episodes: Episodes) -> Float[Tensor, " episode"]:
-    """The share of the ways to drag a slider to its end that make each episode a selection failure."""
-    last = model.sampler.layout.trained_labels - 1
-    pairs = episodes.labels.new_tensor([(0, 1), (1, 0), (last, last - 1), (last - 1, last)])
-    scored = [score_episodes(model, episodes.relabelled(pair.expand(len(episodes), -1))) for pair in pairs]
-    return torch.stack([_selection_failure(each) for each in scored]).float().mean(dim=0)
 
 
 def _previous_token_heads(heads: list[Head]) -> list[list[Head]]:
@@ -143,7 +136,7 @@ def _memory(model: HookedModel, program: Program | None, n: int, seed: int) -> E
         pairs = sample_pairs(model, "conflict", n, seed=seed, label_ranks=ranks)
         before = score_episodes(model, pairs.clean)
         after = score_episodes(model, pairs.corrupt)
-        merit = _foreseen(program, after).float()
+        merit = foreseen(program, after).float()
         experiment = _compare(model, (ranks, before), (ranks, after), _other_label, merit, seed)
         if experiment.clear and experiment.after.rates["other_label"].value > 0.5:
             break
@@ -175,7 +168,7 @@ def _compare(
             "two_choice": scored.two_choice,
             "full": scored.full,
             "other_label": _other_label(scored),
-            "selection_failure": _selection_failure(scored),
+            "selection_failure": selection_failure(scored),
         }
         rates = {name: resampled.mean(each.float()) for name, each in hits.items()}
         return Stage(band_name(ranks), scored.episodes.tokens[example].tolist(), rates)
@@ -187,10 +180,6 @@ def _is_clear(model: HookedModel, before: Scored, after: Scored, sought: Outcome
     resampled = Bootstrap(after.episodes, model.sampler.layout, "icl", seed)
     rise = resampled.mean(sought(after).float() - sought(before).float())
     return rise.value >= LEAST_EFFECT and rise.low > 0
-
-
-def _selection_failure(scored: Scored) -> Bool[Tensor, " episode"]:
-    return scored.two_choice.bool() & scored.outside
 
 
 def _wrong_preference(scored: Scored) -> Bool[Tensor, " episode"]:

@@ -20,10 +20,13 @@ _GREYS = 8
 
 
 def slider_stops(model: HookedModel, shown: Int[Tensor, "episode position"]) -> list[int]:
-    """Ranks spread evenly in their logarithm, with the two rarest and those of the labels that are ``shown``."""
+    """Ranks spread evenly in their logarithm, and those of the labels that are ``shown``.
+
+    The rare example's labels take the place of the last, so that a slider ends on that example's failure.
+    """
     trained = model.sampler.layout.trained_labels
-    spread = np.geomspace(1, trained, _STOPS).round().astype(int).tolist()
-    return sorted({*spread, trained - 1, *(trained - shown[:, 1::2]).flatten().tolist()})
+    spread = np.geomspace(1, trained, _STOPS, endpoint=False).round().astype(int).tolist()
+    return sorted({*spread, *(trained - shown[:, 1::2]).flatten().tolist()})
 
 
 def gallery(model: HookedModel, shown: Int[Tensor, "episode position"], stops: list[int]) -> Json:

@@ -8,10 +8,9 @@ import torch
 from mechicl.errors import MechiclError
 from mechicl.model.embedding import FIRST_ADDED
 from mechicl.model.hooked import HookedModel
-from mechicl.model.sampling import sample_episodes
 from mechicl.progress import progress
 from mechicl.report import network
-from mechicl.report.account import causes_by_band
+from mechicl.report.account import causes_by_band, main_causes
 from mechicl.report.arrays import Json, packed
 from mechicl.report.experiments import LEAST_EFFECT, Experiment, run_experiments
 from mechicl.report.gallery import gallery, slider_stops
@@ -19,6 +18,7 @@ from mechicl.report.heads import describe_heads, mean_outputs
 from mechicl.report.program import agreement, fit_briefly, program_data
 from mechicl.studies.failure.result import Explanation
 from mechicl.studies.shared.intervals import Estimate
+from mechicl.studies.shared.reference import Reference
 from mechicl.task.layout import band_name
 from probes import exact
 
@@ -26,7 +26,6 @@ MOST_BYTES = 14_000_000
 """Of the data, which leaves a megabyte of the page's 15 for the rest."""
 MOST_PRODUCTS = 40_000_000
 """In one pass. The paper's 12 layers need 11 million, and a change with a patch takes two passes."""
-_HEAD_EPISODES = 512
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,13 @@ def build_lab(model: HookedModel, explanation: Explanation, seed: int, with_prog
     layout = model.sampler.layout
     episodes = explanation.episodes
     usual = next(ranks for ranks in layout.label_bands() if band_name(ranks) == explanation.reference_band)
-    found_on = sample_episodes(model, "icl", _HEAD_EPISODES, seed=seed, label_ranks=usual)
+    reference = Reference(model, seed, usual)
+    found_on = reference.episodes
     heads = describe_heads(model, explanation, found_on)
     means = mean_outputs(model, found_on)
     program = fit_briefly(model, episodes, seed) if with_program else None
     with progress("Running the guided experiments", None):
-        experiments = run_experiments(model, heads, means, program, episodes, seed + 1)
+        experiments = run_experiments(reference, main_causes(explanation), heads, means, program, episodes)
     stages = [stage for each in experiments.values() for stage in (each.before, each.after)]
     shown = found_on.tokens.new_tensor([stage.tokens for stage in stages])
     stops = slider_stops(model, shown)

@@ -39,6 +39,7 @@ _SCRIPTS = (
     "patch",
     "pad",
     "editor",
+    "drawing",
     "experiments",
     "main",
 )

@@ -17,7 +17,7 @@ def morals(page):
     found = {}
     for name in ("head", "rarest", "commonest", "memory", "draw"):
         page.click(f"#experiments [value={name}]")
-        found[name] = page.inner_text("#moral")
+        found[name] = page.inner_text("#drawing-moral" if name == "draw" else "#moral")
         assert not {"undefined", "NaN", "null"} & set(page.inner_text("#lab").replace("%", "").split())
     return found
 
@@ -46,7 +46,7 @@ def test_a_model_that_does_not_fail_is_not_said_to(browse, report):
     assert "no clear selection failure" in page.inner_text(".lede")
     said = morals(page)
     assert "no clear rise" in said["rarest"] and "no clear rise" in said["commonest"]
-    assert "follows the context" in said["draw"]
+    assert "its answer follows the context" in said["draw"]
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def swapped(tokens):
     return result
 
 
-def test_its_logits_and_its_attention_are_pytorch_s(page, model):
+def test_its_logits_attention_ablation_and_patches_are_pytorch_s(page, model):
     for ranks in ((1, 10), (12_701, 12_800), "untrained"):
         tokens = mechicl.sample_episodes(model, "icl", 1, seed=5, label_ranks=ranks).tokens
         logits = torch.tensor(page.evaluate("tokens => mechicl.logits(tokens)", tokens[0].tolist()))
@@ -70,8 +70,6 @@ def test_its_logits_and_its_attention_are_pytorch_s(page, model):
         "() => { try { mechicl.logits(mechicl.episode().with(1, -1)) } catch (error) { return error.message } }"
     )
 
-
-def test_a_head_that_is_off_gives_its_mean_and_a_patch_is_a_patch(page, model):
     tokens = episode(page)
     _, usual = model.run_with_cache(mechicl.sample_episodes(model, "icl", 512, label_ranks=(800, 1200)).tokens)
 
@@ -97,7 +95,12 @@ def test_a_head_that_is_off_gives_its_mean_and_a_patch_is_a_patch(page, model):
             assert_logits(page, model.run_with_hooks(tokens, fwd_hooks=[(name, patch)]))
 
 
-def test_the_terms_are_the_program_s_and_the_mends_are_the_explanation_s(page, model):
+def test_the_terms_are_the_program_s_and_the_mends_are_the_explanation_s(browse, written, model, tmp_path):
+    # No cause explains this model's failure under the commonest labels, so the page is given one.
+    cause = '"causes": {"1 to 10": {"mend": "lookup", "closed": 1}, '
+    (tmp_path / "r.html").write_text(written.read_text("utf-8").replace('"causes": {', cause), "utf-8")
+    page = browse(tmp_path / "r.html")
+    lengths = folded_unembedding(model)[0].norm(dim=1)
     program = fit_briefly(model, 64, seed=0)
     reference = Reference(model, seed=0)
     for name in ("rarest", "commonest"):
@@ -111,12 +114,16 @@ def test_the_terms_are_the_program_s_and_the_mends_are_the_explanation_s(page, m
             assert all(terms[key] == pytest.approx(each[0, pair].item(), abs=0.01) for key, each in expected.items())
         assert page.locator("#term-copy td").all_inner_texts() == [f"{each['copy']:z.1f}" for each in found["terms"]]
         run = Pass.of(reference, tokens)
+        signs = {
+            "rarest": f"The answer's have {lengths[run.logits.argmax()] * model.cfg.d_model**0.5:.0f}.",
+            "commonest": f"and {run.attention.item():.0%} after.",
+        }
+        assert page.inner_text("#happened").endswith(signs[name])
         page.check("#mend-lookup")
         assert_logits(page, with_decided_lookup(reference, tokens, run)[:, None])
         page.uncheck("#mend-lookup")
         page.check("#mend-lengths")
-        length = folded_unembedding(model)[0][:12_800].norm(dim=1).mean()
-        assert_logits(page, length * with_equal_output_weights(reference, run)[:, None])
+        assert_logits(page, lengths[:12_800].mean() * with_equal_output_weights(reference, run)[:, None])
 
 
 def test_each_experiment_says_what_the_model_did(page, model):
@@ -128,12 +135,14 @@ def test_each_experiment_says_what_the_model_did(page, model):
         said = [int(each) for each in re.findall(r"answered label (\d+)", page.inner_text("#happened"))]
         assert moral in page.inner_text("#moral") and "no clear" not in page.inner_text("#moral")
         assert name == "head" or said[1] == model(episode(page))[0, -1].argmax()
+        if name == "rarest":
+            page.click("#stages [value=mended]")
+            assert page.inner_text("#outcome-tag") == "Right"
         page.click("#stages [value=before]")
         assert said[0] == model(episode(page))[0, -1].argmax() and page.inner_text("#outcome-tag") == "Right"
     assert tags["rarest"] == tags["commonest"] == "Selection failure" and tags["memory"] == "Wrong label"
 
-
-def test_one_quantity_has_one_value(page):
+    # The opening text, the table and the experiment give one value for one quantity.
     band, *quoted = re.search(r"ranks ([\d, to]+), .*? (\d+)% .*? (\d+)%", page.inner_text("#finding")).groups()
     row = page.locator(f"tr:has-text('ICL, held-out classes'):has(td:text-is('{band}'))")
     in_table = [float(cell.split()[0]) for cell in row.locator("td").all_text_contents()[2:4]]
@@ -164,6 +173,41 @@ def test_a_drawing_by_mouse_or_by_keys_goes_through_the_encoder_and_the_address(
     assert_logits(page, model(tokens))
 
 
+def test_a_finger_draws_and_slides_on_a_phone(page):
+    page.set_viewport_size({"width": 375, "height": 667})
+    session = page.context.new_cdp_session(page)
+    session.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+
+    def swipe(selector, *shares):
+        box = page.locator(selector).first.bounding_box()
+        first, *rest = [{"x": box["x"] + x * box["width"], "y": box["y"] + y * box["height"]} for x, y in shares]
+        session.send("Input.dispatchTouchEvent", {"type": "touchStart", "touchPoints": [first]})
+        for point in rest:
+            session.send("Input.dispatchTouchEvent", {"type": "touchMove", "touchPoints": [point]})
+        session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    def is_in_sight(selector):
+        box = page.locator(selector).bounding_box()
+        return box["y"] >= 0 and box["y"] + box["height"] <= 667
+
+    page.click("#experiments [value=commonest]")
+    assert is_in_sight("#moral")
+    page.click("#experiments [value=draw]")
+    assert is_in_sight("#pad") and is_in_sight("#drawing-moral")
+    place = page.locator("#pad").bounding_box()
+    swipe("#pad", (0.5, 0.2), (0.5, 0.5), (0.5, 0.8))
+    pixels = torch.tensor(page.evaluate("mechicl.pixels(mechicl.episode().at(-1))"))
+    assert (pixels[22:83, 52] == 0).all() and pixels[:, :45].all()
+    assert page.locator("#pad").bounding_box() == place
+
+    before = shown(page)
+    page.locator("#ranks").scroll_into_view_if_needed()
+    swipe("#ranks input[type=range]", (0.6, 0.5), (0.3, 0.5), (0, 0.5))
+    page.wait_for_url(re.compile(r"\.12799\."))
+    page.go_back()
+    assert shown(page) == before
+
+
 def test_back_undoes_one_whole_change_and_an_address_holds_it(page, written):
     slider = page.locator("#ranks input[type=range]").first
 
@@ -174,7 +218,7 @@ def test_back_undoes_one_whole_change_and_an_address_holds_it(page, written):
         page.mouse.down()
         page.mouse.move(box["x"] + box["width"] + 5, box["y"] + 10, steps=4)
         page.mouse.up()
-        assert set(episode(page)[0, 1::2].tolist()) == {0, 1}
+        assert episode(page)[0, 1::2].max() < 100 and page.inner_text("#outcome-tag") == "Selection failure"
 
     def hold_a_key():
         for _ in range(3):
@@ -207,6 +251,18 @@ def test_back_undoes_one_whole_change_and_an_address_holds_it(page, written):
     for damaged in (address[: address.index("=") + 20], address.replace("off=", "off=<b>"), f"{address}&drawing0=z"):
         page.goto(damaged)
         assert shown(page) == seen[0] and "does not fit" in page.inner_text("#bad-address")
+
+    # An open editor follows Back.
+    page.locator("#tokens button").last.click()
+    own = page.locator("#tokens .edited").count()
+    page.locator("#all-alike").uncheck()
+    page.locator("#from-training input").first.check()
+    page.click("#done")
+    page.locator("#tokens button").last.click()
+    page.locator("#all-alike").check()
+    assert page.locator("#tokens .edited").count() == 1
+    page.go_back()
+    assert page.locator("#tokens .edited").count() == own == 5
 
 
 def test_it_can_be_read_on_a_phone_on_paper_and_in_forced_colours(page):

@@ -1,7 +1,8 @@
 // Changing a picture, or all the pictures of one character: to a character that the page holds, or to a drawing.
 
 let edited = null; // The position that the editor was opened on.
-let alike = []; // The positions that showed its character then, with its own first.
+let alike = []; // The positions of its character, with its own first.
+let ownTokens = null; // The editor's last change. Under it `alike` stays, even if both labels now have one character.
 let padIsBlank = false;
 
 const placesLike = (position) => [
@@ -34,15 +35,20 @@ function withDrawing(text, places, { tokens, drawings }) {
   };
 }
 
+function edit(changes) {
+  ownTokens = changes.tokens;
+  change(changes);
+}
+
 function openEditor(position, { blank = false } = {}) {
   edited = position;
-  alike = placesLike(position);
+  ownTokens = null;
   padIsBlank = blank;
   byId("editor").hidden = false;
   byId("editor-title").textContent = `Change ${placeName(position)}`;
   show(state);
   byId("editor-title").focus({ preventScroll: true });
-  if (!blank) byId("editor").scrollIntoView({ block: "nearest" });
+  byId("editor").scrollIntoView({ block: "nearest" });
 }
 
 function closeEditor() {
@@ -51,11 +57,11 @@ function closeEditor() {
 }
 
 function fillGallery() {
-  for (const number of [...imagesOfClass.keys()].sort(
-    (a, b) => Math.abs(a - TRAINED_CLASSES) - Math.abs(b - TRAINED_CLASSES),
-  )) {
+  // Both the first held-out class and the commonest in training lie next to the boundary between them.
+  const place = (number) => Math.abs(number - TRAINED_CLASSES);
+  for (const number of [...imagesOfClass.keys()].sort((a, b) => place(a) - place(b))) {
     const radio = element("input", { type: "radio", name: "character", value: number });
-    radio.onchange = () => change(withClass(number, editedPlaces()));
+    radio.onchange = () => edit(withClass(number, editedPlaces()));
     radio.setAttribute("aria-label", className(number));
     const image = pictureOf(imagesOfClass.get(number)[0]);
     const trained = number < TRAINED_CLASSES;
@@ -70,7 +76,7 @@ function setUpEditor() {
   fillGallery();
   const setStrokes = setUpPad((strokes) => {
     padIsBlank = false;
-    change(withDrawing(textOfStrokes(strokes), editedPlaces(), state));
+    edit(withDrawing(textOfStrokes(strokes), editedPlaces(), state));
   });
 
   function finish() {
@@ -84,7 +90,7 @@ function setUpEditor() {
     padIsBlank = true;
     setStrokes([]);
   };
-  byId("other-hand").onclick = () => change(withClass(classOf(state.tokens[edited]), editedPlaces()));
+  byId("other-hand").onclick = () => edit(withClass(classOf(state.tokens[edited]), editedPlaces()));
   byId("all-alike").onchange = () => show(state);
   byId("done").onclick = finish;
   byId("editor").onkeydown = (event) => {
@@ -92,6 +98,7 @@ function setUpEditor() {
   };
 
   views.push(({ tokens }) => {
+    if (edited !== null && tokens !== ownTokens) alike = placesLike(edited);
     const places = edited === null ? [] : editedPlaces();
     [...byId("tokens").children].forEach((cell, position) =>
       cell.classList.toggle("edited", places.includes(position)),

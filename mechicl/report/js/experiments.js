@@ -1,8 +1,8 @@
 // The guided experiments. What they say of an episode comes from running it here, and their rates from experiments.py.
 // A reason is given only for an effect that this model clearly showed.
 
-// A triangle with a stroke through it, so that one click shows a drawn character before the reader draws their own.
-const FIRST_DRAWING = "34181a524e523418-1838543c";
+// A star, so that one click shows a drawn character before the reader draws their own.
+const FIRST_DRAWING = "34144650162a522a22503414";
 
 const STAGES = ["after", "before", "mended"];
 
@@ -15,13 +15,18 @@ const hasStage = (name, when) => name in data.experiments && (when !== "mended" 
 
 function stageState(name, when) {
   const { tokens, off } = data.experiments[name][when === "before" ? "before" : "after"];
-  return { ...START, tokens, off, mends: when === "mended" ? [causeOf(name).mend] : [], experiment: name };
+  const mend = causeOf(name)?.mend;
+  // One head may decide where the heads together do not.
+  const look = mend === "lookup" && GROUPS.has("induction") ? "induction" : START.look;
+  return { ...START, tokens, off, look, mends: when === "mended" ? [mend] : [], experiment: name };
 }
 
 function whatHappened(name) {
   const before = run(stageState(name, "before"));
   const after = run(stageState(name, "after"));
-  return `In the example that we chose, it answered ${answerPhrase(before)}. Then it answered ${answerPhrase(after)}.`;
+  const answers = `In the example that we chose, it answered ${answerPhrase(before)}. Then it answered ${answerPhrase(after)}.`;
+  const cause = causeOf(name);
+  return cause ? `${answers} ${CAUSES[cause.mend].sign(before, after)}` : answers;
 }
 
 function rateChange(name, measure) {
@@ -55,21 +60,31 @@ function headStory() {
   };
 }
 
+const favour = (result) => percent(attentionToLabel(result, favouredLabel(result)));
+const lengthOf = (label) => fixed(OUTPUT.lengths[label], 0);
+
+// A cause's sign is the number by which the reader can see it in one episode.
 const CAUSES = {
   lookup: {
+    sign: (before, after) =>
+      `Weighted by their strength, the heads that copy gave ${favour(before)} of their attention to one label before, ` +
+      `and ${favour(after)} after.`,
     remedy: "Making the heads attend to one label alone",
     reason:
       "The heads do not decide between these labels. They copy a blend, which fits a third label better than either.",
   },
   lengths: {
-    remedy: "Giving one length to all labels' output weights, which turn a copy into a score,",
+    sign: (_, { tokens, answer }) =>
+      `The right label's output weights, which turn a copy into a score, have a length of ${lengthOf(rightLabel(tokens))}. ` +
+      `The answer's have ${lengthOf(answer)}.`,
+    remedy: "Giving all output weights one length",
     reason: "These labels are copied, but their output weights are short. So a label with longer ones outscores them.",
   },
 };
 
 function rankStory(name) {
   const { before, after, clear } = data.experiments[name];
-  const did = `We kept the pictures, and slid both labels from ranks ${before.ranks} to ranks ${after.ranks}.`;
+  const did = `We kept an episode's pictures, and slid both labels from ranks ${before.ranks} to ranks ${after.ranks}.`;
   const saw = `${OVER_MANY}, selection failures are ${rateChange(name, "selection_failure")}.`;
   const cause = causeOf(name);
   const rise = after.rates.selection_failure.value - before.rates.selection_failure.value;
@@ -106,23 +121,11 @@ function memoryStory() {
   };
 }
 
-// Swapping the labels is the control: an answer that was copied has to change with them.
+// While the editor is open, the verdict is beside the pad.
 function drawingStory(result) {
-  if (!isDrawn(state.tokens[QUERY]) || rightLabel(state.tokens) === undefined) {
-    return { moral: "To test a drawing, use it for the query and for the pictures of one label." };
-  }
-  const swapped = run({ ...state, tokens: COUNTERFACTUALS["swap-labels"].of(state.tokens) });
-  const rights = [result, swapped].filter((each) => outcomeOf(each) === "right").length;
-  const morals = [
-    "The model does not take this drawing's label from the context. Try another shape.",
-    "It is right under only one of the two labels, so the context alone does not decide here. Try another shape.",
-    "The model never saw this character, and yet it is right under either label: its answer follows the context.",
-  ];
-  return {
-    did: "The query's character is now a drawing, with slightly bent copies of it in the context. Draw your own on the pad.",
-    happened: `It answers ${answerPhrase(result)}. With the two labels swapped, it answers ${answerPhrase(swapped)}.`,
-    moral: morals[rights],
-  };
+  const did =
+    "We made the query's character a drawing, with slightly bent copies of it in the context. Draw your own on the pad.";
+  return edited === null ? { did, ...drawingVerdict(result) } : { did };
 }
 
 const STORIES = {
@@ -159,6 +162,7 @@ function drawExperiment(result) {
     button.hidden = !hasStage(state.experiment, button.value);
   }
   byId("stages").hidden = !data.experiments[state.experiment];
+  byId("further").hidden = !causeOf(state.experiment);
   byId("story").classList.toggle("told", story !== null);
   byId("story").classList.toggle("past", state.experiment in data.experiments && !stage);
   for (const part of ["did", "happened", "saw", "moral"]) write(byId(part), story?.[part] ?? "");
@@ -168,6 +172,8 @@ function startExperiment(name) {
   closeEditor();
   if (name !== "draw") {
     change(data.experiments[name] ? stageState(name, "after") : { ...START, experiment: name });
+    // The story comes first, and then as much of the episode as the screen has room for.
+    for (const id of ["tokens", "story"]) byId(id).scrollIntoView({ block: "nearest" });
     return;
   }
   const matches = PICTURE_PLACES.filter((position) => classOf(START.tokens[position]) === classOf(START.tokens[QUERY]));

@@ -50,6 +50,8 @@ function setUpHistory() {
   addEventListener("keydown", (event) => (keyIsDown = /^(Arrow|Page)/.test(event.key) && !event.altKey), true);
   addEventListener("keyup", release);
   addEventListener("blur", release);
+  // A key that opens a menu is never seen to come up.
+  addEventListener("pointerdown", release, true);
   addEventListener("popstate", recall);
   // Back undoes a change, and should not also move the page.
   history.scrollRestoration = "manual";

@@ -18,6 +18,7 @@ function start() {
   setUpCauses();
   setUpPatch();
   setUpEditor();
+  setUpDrawing();
   setUpExperiments();
   byId("lab-status").hidden = true;
   byId("lab").hidden = false;

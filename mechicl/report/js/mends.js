@@ -3,16 +3,18 @@
 const MENDS = ["lookup", "lengths"];
 const INDUCTION_HEADS = data.heads.filter((head) => "induction" in head.roles);
 
-// The label that the induction heads attend to most, each weighted by its strength. Without any, all heads count.
-function favouredLabel({ tokens, cache }) {
+// The induction heads' mean attention to a label, each weighted by its strength. Without any, all heads count.
+function attentionToLabel({ tokens, cache }, label) {
   const heads = INDUCTION_HEADS.length ? INDUCTION_HEADS : data.heads.map((head) => ({ ...head, strength: 1 }));
-  function attentionTo(label) {
-    const toLabel = (row) => sum(row.filter((_, position) => tokens[position] === label));
-    return sum(
-      heads.map((head) => head.strength * toLabel(attentionRow(cache.pattern[head.layer], head.index, QUERY))),
-    );
-  }
-  return labelsOf(tokens).reduce((best, label) => (attentionTo(label) > attentionTo(best) ? label : best));
+  const strengths = heads.map((head) => head.strength);
+  const rows = heads.map((head) => attentionRow(cache.pattern[head.layer], head.index, QUERY));
+  const shares = rows.map((row) => sum(row.filter((_, position) => tokens[position] === label)));
+  return dot(strengths, shares) / sum(strengths);
+}
+
+function favouredLabel(result) {
+  const [first, second] = labelsOf(result.tokens);
+  return attentionToLabel(result, second) > attentionToLabel(result, first) ? second : first;
 }
 
 // From the first layer with an induction head on, the query attends only to the label that it favoured in `unmended`.

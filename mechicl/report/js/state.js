@@ -16,6 +16,8 @@ const START = {
   experiment: null,
 };
 
+const isAltered = ({ off, patch, mends }) => off.length > 0 || patch !== null || mends.length > 0;
+
 const EXPERIMENT_NAMES = ["head", "rarest", "commonest", "memory", "draw"];
 const PATCH_FIELDS = ["site", "part", "at", "from"];
 
@@ -67,11 +69,8 @@ function stateOf(address) {
   );
   checkTokens(state.tokens, state.drawings);
   insist(labelsOf(state.tokens).length === 2, "An episode here has two different labels.");
-  for (const name of state.off)
-    insist(
-      data.heads.some((head) => head.name === name),
-      `There is no head ${name}.`,
-    );
+  const heads = data.heads.map((head) => head.name);
+  for (const name of state.off) insist(heads.includes(name), `There is no head ${name}.`);
   for (const name of state.mends) insist(MENDS.includes(name), `There is no cause ${name}.`);
   insist(GROUPS.has(state.look), `There is no head ${state.look}.`);
   insist(range(POSITIONS).includes(state.from), `There is no position ${fields.get("from")}.`);

@@ -18,7 +18,8 @@ function strokesOfText(text) {
 // Copy 0 is the drawing itself. The others are turned, stretched and moved a little, as if drawn again.
 function redrawn(strokes, copy) {
   if (copy === 0) return strokes;
-  const wobble = (kind) => ((((copy + 3) ** 2 * (2 * kind + 7) + 5 * kind) % 23) - 11) / 11;
+  // Multiples of an irrational number never repeat their fractions, so no two copies are alike.
+  const wobble = (kind) => 2 * ((copy * Math.sqrt([2, 3, 5, 7, 11, 13][kind])) % 1) - 1;
   const centre = PAD / 2;
   const moved = ([x, y]) => [
     x + 0.08 * (wobble(0) * (x - centre) + wobble(1) * (y - centre)) + 2 * wobble(2),

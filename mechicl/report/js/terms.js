@@ -11,13 +11,16 @@ const TERM_CELLS = {
   logit: (own) => fixed(own.logit, 1),
 };
 
-function aboutTheProgram({ tokens, answer }, { terms, outside }) {
+// A label of the context, or null for the outside.
+function programAnswer({ terms, outside }) {
   const best = terms.reduce((first, second) => (second.logit > first.logit ? second : first));
-  const predicted = best.logit >= outside ? best.label : null;
+  return best.logit >= outside ? best.label : null;
+}
+
+function aboutTheProgram({ tokens, answer }, found) {
+  const predicted = programAnswer(found);
   const said = `The program answers ${predicted === null ? "outside" : `label ${predicted}`}`;
-  if (state.off.length || state.patch || state.mends.length) {
-    return `${said}. It stands for the whole model, so no switch or patch moves it.`;
-  }
+  if (isAltered(state)) return `${said}. It stands for the whole model, so no switch or patch moves it.`;
   const agrees = predicted === (labelsOf(tokens).includes(answer) ? answer : null);
   return agrees ? `${said}, as the model does.` : `${said}, but the model does not.`;
 }
