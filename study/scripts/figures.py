@@ -57,12 +57,6 @@ def _over_steps(measure: str) -> pd.DataFrame:
     return rows.pivot_table("value", "step", "evaluation", sort=False)
 
 
-def failure() -> Figure:
-    figure, ax = _panels(1, 4.8)
-    _accuracy(ax, "paper-12l", "How often the right label wins")
-    return figure
-
-
 def cure() -> Figure:
     figure, (usual, tied) = _panels(2, 4.8, sharey=True)
     _accuracy(usual, "2l", "omniglot-zipf-2l")
@@ -144,7 +138,7 @@ def copying() -> Figure:
 
 
 if __name__ == "__main__":
-    for draw in (failure, by_step, trial, memory, circuit, cure, copying):
+    for draw in (by_step, trial, memory, circuit, cure, copying):
         drawn = draw()
         seaborn.despine(drawn)
         drawn.savefig(ROOT / "study" / "figures" / f"{draw.__name__.replace('_', '-')}.png", dpi=90)

@@ -7,7 +7,11 @@ source study/scripts/result.sh
 
 model=(--checkpoint omniglot-paper-12l)
 
-result explain-paper-12l explain "${model[@]}" --episodes 1024
+result explain-paper-12l explain "${model[@]}" --episodes 1024 --out study/figures/account.png
+result program-paper-12l explain "${model[@]}" --program --episodes 1024 --out study/figures/program.png
+result forecast-paper-12l explain "${model[@]}" --forecast
+result forecast-rarest explain "${model[@]}" --forecast --label-ranks 11801 12800 --episodes 256
+[ -e study/results/roles-paper-12l.json ] || python -m study.scripts.roles
 result repair-paper-12l repair "${model[@]}"
 result attention-paper-12l attention "${model[@]}" --ablate --episodes 256
 result patch-paper-12l-heads patch "${model[@]}" --episodes 256

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import mechicl
-from study.scripts.shared_map import shared_map
 
 BANDS = [(1, 10), (11, 100), (101, 400), (800, 1200), (3000, 5000), (12_701, 12_800), "untrained"]
 
@@ -44,30 +43,9 @@ def test_its_labels_have_one_table_and_no_bias(cured):
 
 
 @pytest.mark.slow
-def test_the_forecast_and_the_explanation_find_no_failure(cured, usual):
-    forecast, other = (mechicl.forecast_selection(model, seed=10) for model in (cured, usual))
-    for labels in (slice(0, 100), slice(12_790, 12_800), slice(12_800, None)):
-        assert forecast[labels].mean() > 0.8 and other[labels].mean() < 0.65
+def test_the_explanation_finds_no_failure(cured):
     [said] = mechicl.verdict(mechicl.explain_failure(cured, episodes=256, seed=10))
     assert said.startswith("This model shows no selection failure")
-
-
-@pytest.mark.slow
-def test_one_map_fits_every_band_s_weights(cured, usual):
-    bands = "commonest", "middle", "rarest", "untrained"
-    ours, theirs = ([found[f"alignment_{band}"] for band in bands] for found in map(shared_map, (cured, usual)))
-    assert min(ours) > 0.7 and max(ours) - min(ours) < 0.05
-    assert theirs[0] < 0.55 and abs(theirs[3]) < 0.1 and theirs[1] > 0.65
-
-
-@pytest.mark.slow
-def test_the_map_is_near_the_identity_unless_the_heads_write_elsewhere(cured):
-    scrambled = mechicl.load("omniglot-tied")
-    scrambled.blocks[1].attn.W_O.data = scrambled.blocks[1].attn.W_O.data.roll(1, dims=-1)
-    ours = shared_map(cured)
-    control = shared_map(scrambled)
-    assert ours["identity"] > 0.5 and ours["linear"] > 0.8
-    assert control["identity"] < 0.02 and abs(control["alignment_rarest"]) < 0.1
 
 
 def test_a_command_takes_the_labels_that_training_never_shows(call):

@@ -11,8 +11,9 @@ Measuring 13,000 labels on hundreds of episodes each would take hours. So the la
 import math
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import scale
 from torch import Generator, Tensor
 
 from mechicl.model.hooked import HookedModel
@@ -29,7 +30,6 @@ _SHALLOW = 4
 _FRESH_CONTEXTS = 2000
 _MOST_FRESH_A_LABEL = 16
 _QUERIES = 4
-_RIDGE = 1e-4
 
 
 @exact
@@ -100,21 +100,12 @@ def _shared_margins(
     return torch.cat([margins, logits.softmax(dim=2)[..., :1].mean(dim=1).logit(eps=0.01)], dim=1)
 
 
-@torch.enable_grad()
 def _logistic_regression(
     features: Float[Tensor, "label feature"], drawn: Int[Tensor, " n"], wins: Float[Tensor, " n"]
 ) -> Float[Tensor, " label"]:
-    seen = features[drawn]
-    features = F.pad((features - seen.mean(dim=0)) / seen.std(dim=0).clamp(min=1e-6), (0, 1), value=1.0)
-    seen = features[drawn]
-    slopes = features.new_zeros(features.shape[1], requires_grad=True)
-    optimizer = torch.optim.LBFGS([slopes], max_iter=200, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        value = F.binary_cross_entropy_with_logits(seen @ slopes, wins) + _RIDGE * slopes[:-1].square().sum()
-        value.backward()
-        return value
-
-    optimizer.step(loss)
-    return (features @ slopes.detach()).sigmoid()
+    """Each context counts as a win and as a loss, weighted by the share of its queries that were."""
+    scaled = scale(features.cpu().double().numpy())
+    rows = drawn.repeat(2).cpu().numpy()
+    outcomes = [1] * len(drawn) + [0] * len(drawn)
+    fitted = LogisticRegression(max_iter=1000).fit(scaled[rows], outcomes, torch.cat([wins, 1 - wins]).cpu().numpy())
+    return torch.as_tensor(fitted.predict_proba(scaled)[:, 1]).to(features)
