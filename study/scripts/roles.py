@@ -18,14 +18,17 @@ from mechicl.seeds import stream
 from mechicl.studies.shared.intervals import Estimate, mean_of
 from mechicl.studies.shared.scoring import score_episodes
 from mechicl.task.episodes import Episodes, interleave
+from mechicl.task.sampler import Sampler
 from study.scripts.results import write_result
 
 FORMAT = 1
-SEED = 1
+SEED = 2
 KINDS = "icl", "label_only", "flipped", "bursty"
 _BATCHES = 8
 _EPISODES = 256
 _POOL = 8
+_CONTEXT_IMAGES = 5
+_QUERY_IMAGES = 2
 _IMAGES = slice(0, -1, 2)
 _LABELS = slice(1, None, 2)
 _QUERY = slice(-1, None)
@@ -115,8 +118,17 @@ def draw(model: HookedModel, kind: str, rng: Generator) -> tuple[Episodes, Int[T
     else:
         by_zipf = torch.multinomial(1 / layout.ranks()[: layout.trained], _POOL, generator=rng)
         classes = labels = by_zipf[torch.rand(_EPISODES, _POOL, generator=rng).argsort(dim=1)[:, sampler.bursty_class]]
-    episodes = sampler.shuffled(sampler.images(classes, rng), classes, labels, rng)
+    episodes = sampler.shuffled(_images(sampler, classes, rng), classes, labels, rng)
     return episodes, episodes.answers.flip(1) if kind == "flipped" else episodes.answers
+
+
+def _images(sampler: Sampler, classes: Int[Tensor, "n slot"], rng: Generator) -> Int[Tensor, "n slot"]:
+    """No episode shows its own query. So that no donor does either, some images of each class serve only as queries."""
+    context = classes[:, :-1]
+    decks = torch.rand(len(classes), _CONTEXT_IMAGES, generator=rng).argsort(dim=1)
+    earlier = (context[:, :, None] == context[:, None]).tril(-1).sum(dim=2)
+    query = _CONTEXT_IMAGES + torch.randint(_QUERY_IMAGES, (len(classes), 1), generator=rng)
+    return sampler.starts[classes] + torch.cat([decks.gather(1, earlier), query], dim=1)
 
 
 def facts_of(model: HookedModel, episodes: Episodes) -> dict[str, Int[Tensor, "n position"]]:
