@@ -45,6 +45,19 @@ def test_shortened_output_weights_are_named(model):
     assert max(parts) == found.shortfall["output norm"].value and sum(parts) == pytest.approx(total, abs=1e-3)
 
 
+def test_a_low_bias_is_not_blamed_on_the_output_weights(model):
+    model.b_U[HEALTHY] -= 7
+    found = finding(model)
+    assert "short output weights" not in causes(found) and found.shortfall["bias"].value == pytest.approx(7, abs=0.5)
+
+
+def test_weights_that_are_not_finite_are_refused(model):
+    model.b_U[0] = -torch.inf
+    for study in (mechicl.explain_failure, mechicl.fit_program, mechicl.forecast_selection):
+        with pytest.raises(mechicl.MechiclError, match="b_U holds NaN or infinity"):
+            study(model)
+
+
 def test_a_lookup_that_was_made_to_waver_is_named(model):
     seen = {}
     forward = model.to_tokens

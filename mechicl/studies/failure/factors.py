@@ -1,8 +1,8 @@
 """The steps at which an answer from the context can be lost.
 
 The *favoured* label is the one that the induction heads attend to most, each weighted by its strength, and
-``attention`` is the share that it gets. The *leading* label is the context's label with the highest logit. The model
-answers from its context if that label's margin is positive:
+``attention`` is the share that it gets. ``abstention`` is the share that goes to no label. The *leading* label is the
+context's label with the highest logit. The model answers from its context if that label's margin is positive:
 
     copy   = alignment × output norm
     margin = copy + bias − best rival
@@ -39,6 +39,7 @@ class Pass:
     stream: Float[Tensor, "n d_model"]
     favoured: Int[Tensor, " n"]
     attention: Float[Tensor, " n"]
+    abstention: Float[Tensor, " n"]
 
     @classmethod
     def of(cls, reference: Reference, tokens: Int[Tensor, "n position"]) -> "Pass":
@@ -46,10 +47,12 @@ class Pass:
         patterns = {layer: f"blocks.{layer}.attn.hook_pattern" for layer in range(len(weights)) if weights[layer].any()}
         logits, cache = record(reference.model, tokens, [_LAST_STREAM, *patterns.values()])
         context = tokens[:, 1::2]
-        to_pairs = torch.stack([weights[layer] @ cache[name][:, :, -1, 1::2] for layer, name in patterns.items()])
+        by_layer = [weights[layer] @ cache[name][:, :, -1, 1::2] for layer, name in patterns.items()]
+        to_pairs = torch.stack(by_layer).sum(dim=0)
         same_label = context[:, :, None] == context[:, None]
-        attention, slot = (to_pairs.sum(dim=0)[:, None] * same_label).sum(dim=2).max(dim=1)
-        return cls(context, logits, cache[_LAST_STREAM][:, -1], context.gather(1, slot[:, None])[:, 0], attention)
+        attention, slot = (to_pairs[:, None] * same_label).sum(dim=2).max(dim=1)
+        favoured = context.gather(1, slot[:, None])[:, 0]
+        return cls(context, logits, cache[_LAST_STREAM][:, -1], favoured, attention, 1 - to_pairs.sum(dim=1))
 
 
 def _head_weights(reference: Reference) -> Float[Tensor, "layer head"]:
@@ -67,6 +70,7 @@ def factors(reference: Reference, run: Pass) -> Values:
     level = run.logits[:, : reference.layout.trained_labels].mean(dim=1)
     found: Values = {
         Factor.ATTENTION: run.attention,
+        Factor.ABSTENTION: run.abstention,
         Factor.ALIGNMENT: F.cosine_similarity(run.stream, weights[leading]),
         Factor.OUTPUT_NORM: weights[leading].norm(dim=1) * run.stream.norm(dim=1),
         Factor.BIAS: biases[leading],
@@ -86,7 +90,7 @@ def _margin(f: Mapping[str, Tensor]) -> Float[Tensor, " n"]:
 def shortfall(ours: Values, reference: Values) -> Values:
     """The Shapley value of each factor in the reference's margin less ours, and their total, which is that difference.
 
-    Attention acts through the alignment, so it has no part of its own.
+    Attention and abstention act through the alignment, so they have no part of their own.
     """
     parts = shapley_values(_margin, {name: ours[name] for name in _OF_THE_MARGIN}, reference)
     return parts | {Sum.TOTAL: torch.stack([*parts.values()]).sum(dim=0)}

@@ -50,9 +50,10 @@ def with_decided_lookup(reference: Reference, tokens: Int[Tensor, "n position"],
 
 
 def with_equal_output_weights(reference: Reference, run: Pass) -> Logits:
-    """Every label's output weights keep their direction and get one length, and no label has a bias."""
-    weights, _ = folded_unembedding(reference.model)
-    return run.stream @ F.normalize(weights, dim=1).T
+    """Every label's output weights keep their direction, and get the trained labels' mean length."""
+    weights, biases = folded_unembedding(reference.model)
+    length = weights[: reference.layout.trained_labels].norm(dim=1).mean()
+    return F.linear(run.stream, length * F.normalize(weights, dim=1), biases)
 
 
 def choose_bonus(reference: Reference, bands: list[Band]) -> float:

@@ -7,6 +7,7 @@ class Factor(Name):
     """The steps from the lookup to the leading label's margin. ``factors.py`` defines them."""
 
     ATTENTION = "attention"
+    ABSTENTION = "abstention"
     ALIGNMENT = "alignment"
     OUTPUT_NORM = "output norm"
     BIAS = "bias"

@@ -96,7 +96,7 @@ class Explanation(Study):
                 },
             ),
             factors=Table.of(
-                "The favoured label's attention, and the leading label's margin, which is "
+                "The attention to the favoured label and to none, and the leading label's margin, which is "
                 "alignment × output norm + bias − best rival.",
                 ["band", "factor"],
                 {(each.band, name): mean for each in findings for name, mean in each.factors.items()},

@@ -7,6 +7,7 @@ from mechicl.text import listed
 _MOST = 0.5
 _LITTLE = 0.25
 """Shares of a gap."""
+_CLEARLY_LOWER = 0.95
 _CLEAR_ICL = 0.7
 _CLEAR_GAP = 0.25
 """ICL is never said to be absent at this accuracy, nor the failure where its interval reaches this gap."""
@@ -63,27 +64,36 @@ def _dissociate(one: Finding, other: Finding) -> bool:
 
 
 def _judge_band(finding: Finding, usual: Finding) -> str:
-    said = f"Ranks {finding.band}: "
+    """A cause is told as the step that fails only if its factor is also lower than in the reference band."""
     found = causes(finding)
     if not found:
-        said += f"neither intervention closes half of the gap.{_largest_loss(finding, usual)}"
-    elif found[0] == Cause.UNDECIDED_LOOKUP:
-        said += (
-            f"the lookup does not decide. The induction heads give the label that they favour "
-            f"{finding.factors[Factor.ATTENTION].value:.0%} of their attention"
-            f"{_against(finding, usual, Factor.ATTENTION, '.0%')}, so they copy a blend."
+        said = f"neither intervention closes half of the gap.{_largest_loss(finding, usual)}"
+    elif found[0] == Cause.UNDECIDED_LOOKUP and _is_lower(finding, usual, Factor.ATTENTION):
+        attention, abstention = (finding.factors[factor].value for factor in (Factor.ATTENTION, Factor.ABSTENTION))
+        usual_attention, usual_abstention = (
+            usual.factors[each].value for each in (Factor.ATTENTION, Factor.ABSTENTION)
+        )
+        said = (
+            f"the lookup does not decide, so little is copied. The induction heads give {attention:.0%} of their "
+            f"attention to the label that they favour, and {abstention:.0%} to no label ({usual_attention:.0%} and "
+            f"{usual_abstention:.0%} at ranks {usual.band})."
+        )
+    elif found[0] == Cause.SHORT_OUTPUT_WEIGHTS and _is_lower(finding, usual, Factor.OUTPUT_NORM):
+        norm, usual_norm = (each.factors[Factor.OUTPUT_NORM].value for each in (finding, usual))
+        said = (
+            f"the copy arrives, but other labels have longer output weights. A perfect copy would bring these "
+            f"{norm:.0f} logits ({usual_norm:.0f} at ranks {usual.band})."
         )
     else:
-        said += (
-            f"the copy arrives, but other labels have longer output weights. A perfect copy would bring these "
-            f"{finding.factors[Factor.OUTPUT_NORM].value:.0f} logits"
-            f"{_against(finding, usual, Factor.OUTPUT_NORM, '.0f')}."
+        said = (
+            f"the intervention for '{found[0]}' closes most of the gap, but that step is no weaker here than at ranks "
+            f"{usual.band}.{_largest_loss(finding, usual)}"
         )
-    return said + _winner(finding)
+    return f"Ranks {finding.band}: {said}{_winner(finding)}"
 
 
-def _against(finding: Finding, usual: Finding, factor: Factor, spec: str) -> str:
-    return "" if finding is usual else f" ({usual.factors[factor].value:{spec}} at ranks {usual.band})"
+def _is_lower(finding: Finding, usual: Finding, factor: Factor) -> bool:
+    return finding.factors[factor].value < _CLEARLY_LOWER * usual.factors[factor].value
 
 
 def _largest_loss(finding: Finding, usual: Finding) -> str:

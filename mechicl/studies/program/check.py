@@ -63,6 +63,7 @@ def check_program(model: HookedModel, episodes: int = 512, seed: int = 0, *, con
         right_label=agreement(batch.labels[:, -1]),
         reordered=agreement(_answers(model, reordered)),
         without={term: agreement(fit.without(term, _REFIT).predict(batch.tokens)) for term in Term},
+        refitted=agreement(fit.without(None, _REFIT).predict(batch.tokens)),
         bands=[_check_band(program, band, episodes, seed + 1) for band in bands],
         program=program,
     )
@@ -93,6 +94,7 @@ def _check_band(program: Program, band: Band, n: int, seed: int) -> BandTerms:
             "match": _difference(terms["match"], is_right).square().mean().sqrt().item(),
             "memory": _difference(terms["memory"], is_right).square().mean().sqrt().item(),
             "copy strength": labels.copy_strength[own].mean().item(),
+            "rivalry": labels.rivalry[own].mean().item(),
             "prior": labels.prior[own].mean().item(),
         },
     )

@@ -1,26 +1,32 @@
-"""The program's equations. Each label has a key and seven numbers, and each image goes through one linear map.
+"""The program's equations. i is a pair of the context, l a label of the context, and "i of l" one of l's pairs.
 
-    form, look, leak, ... = image_map(the image's embedding)
-    distance[i] = |form[query] − form[i]|                          i: a pair of the context
+Each label has a key and seven numbers. Each image's embedding goes through one linear map, which gives its form, look
+and leak (short vectors), and its clarity, abstention and recall (numbers). norm(x) is 2x / sqrt(1 + mean x²).
 
-    Neighbours: the query's look moves towards the images near it, and away from the context's mean.
+    distance[i] = |form[query] − form[i]|
+    likeness[i] = recency[i] + clarity[i] − distance[i]
+
+Neighbours: the query's look moves towards the images near it, and away from the context's mean.
+
     look        = norm(look[query] + grouping × Σ softmax(−distance)[i] × look[i] − background × mean look[i])
 
-    The lookup, for each label l of the context. It may also attend to none.
-    match[l]    = log Σ exp(recency[i] + clarity[i] − distance[i]) − spread × |form[query] − mean form[i]|
+The lookup, which may also attend to no label:
+
+    match[l]    = log Σ exp(likeness[i of l]) − contrast × log Σ exp(likeness[i])
+                  − spread × |form[query] − mean form[i of l]|
     memory[l]   = look · key[l]
     score[l]    = match_weight[l] × match[l] + memory_weight[l] × memory[l] + salience[l]
-    attention   = softmax(score[l], ..., abstention[query])
+    attention[l], abstains = softmax(score[l], abstention[query])
 
-    The copy. What is written is a blend, which other labels may read better than either of its parts.
+The copy. ``write``, ``read`` and ``rivals`` are linear maps, the last to 32 stand-ins for the labels outside.
+
     blend       = norm(Σ attention[l] × write(key[l]) + leak[query])
-    logit[l]    = copy_strength[l] × attention[l] + prior[l] + blend · read(key[l]) + direct × (score[l], match[l])
-    outside     = log Σ exp(rivals(blend)) + Σ attention[l] × rivalry[l] + mean crowding[l] + recall[query]
-                  + undecided × (the attention that abstains, and that is split)
+    logit[l]    = copy_strength[l] × attention[l] + prior[l] + blend · read(key[l]) + direct · (score[l], match[l])
+    split       = 2 × ((Σ attention[l])² − Σ attention[l]²)
+    outside     = log Σ exp(rivals(blend)) + Σ rivalry[l] × attention[l] + mean crowding[l] + recall[query]
+                  + undecided · (abstains, split)
 
-The answer is the label with the highest logit, or one from outside if that is higher still. Sums and means over i are
-over the label's own pairs, and a part of what all the labels' matches share is taken off each. ``rivals`` is a linear
-map to 32 stand-ins for all the labels outside the context.
+The answer is the label with the highest logit, or one from outside if that is higher still.
 """
 
 from dataclasses import dataclass, fields
@@ -89,7 +95,7 @@ def image_features(embeddings: Float[Tensor, "*n d_model"]) -> Float[Tensor, "*n
 
 
 def _norm(x: Float[Tensor, "*n d"]) -> Float[Tensor, "*n d"]:
-    return x / (1 + x.square().mean(dim=-1, keepdim=True)).sqrt()
+    return 2 * x / (1 + x.square().mean(dim=-1, keepdim=True)).sqrt()
 
 
 class Equations(nn.Module):
@@ -129,7 +135,7 @@ class Equations(nn.Module):
         neighbours = self.grouping * (-distance).softmax(dim=-1) @ looks - self.background * looks.mean(
             dim=1, keepdim=True
         )
-        look = 2 * _norm(look + kept[Term.NEIGHBOURS] * neighbours)
+        look = _norm(look + kept[Term.NEIGHBOURS] * neighbours)
 
         likeness = self.recency + clarity.mT - distance
         best = likeness.amax(dim=-1, keepdim=True).detach()
@@ -146,7 +152,7 @@ class Equations(nn.Module):
         options = [score.where(present, _ABSENT), abstention + (1 - kept[Term.ABSTENTION]) * _ABSENT]
         attention, abstains = torch.cat(options, dim=-1).softmax(dim=-1).split([score.shape[-1], 1], dim=-1)
 
-        blend = kept[Term.BLEND] * 2 * _norm(attention @ self.write(labels.key) + leak)
+        blend = kept[Term.BLEND] * _norm(attention @ self.write(labels.key) + leak)
         strength = USUAL_STRENGTH + kept[Term.COPY_STRENGTH] * (labels.copy_strength - USUAL_STRENGTH)
         logits = strength[:, None] * attention + kept[Term.PRIOR] * labels.prior[:, None]
         logits = logits + blend @ self.read(labels.key).mT + self.direct[0] * score + self.direct[1] * match

@@ -131,13 +131,13 @@ class Fit:
         fit.improve("Fitting the program")
         return fit
 
-    def without(self, term: Term, effort: float) -> Program:
+    def without(self, term: Term | None, effort: float) -> Program:
         """A copy that lacks the term, after that share of a whole fit's steps."""
         lesser = copy(self)
         lesser.equations = deepcopy(self.equations)
         lesser.rows = deepcopy(self.rows)
         lesser.equations.without = term
-        lesser.improve(f"Fitting it without {term}", effort)
+        lesser.improve(f"Fitting it without {term or 'nothing'}", effort)
         return lesser.program()
 
     @torch.enable_grad()

@@ -50,7 +50,8 @@ class Program:
         """The steps to that answer.
 
         ``match``, ``memory``, ``attention`` and ``logit`` are ``[episode, pair]``, and give the value for each pair's
-        label, so they repeat where it does. ``outside`` is ``[episode]``: the logit that the labels have to beat.
+        label, so they repeat where it does. The first two are times that label's weights for them.
+        ``outside`` is ``[episode]``: the logit that the labels have to beat.
         """
         tokens = self._checked(tokens)
         steps = self._steps(tokens)
@@ -61,7 +62,11 @@ class Program:
         }
 
     def __str__(self) -> str:
-        return equations.__doc__ or repr(self)
+        shared = (
+            f"{name} = {', '.join(f'{value:.2f}' for value in weight.flatten().tolist())}"
+            for name, weight in self.equations.named_parameters(recurse=False)
+        )
+        return "\n    ".join([f"{equations.__doc__}\nIn {self.model.cfg.model_name}:\n", *shared])
 
     def __repr__(self) -> str:
         return f"<the program of {self.model.cfg.model_name}: print it for its equations>"

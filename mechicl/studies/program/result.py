@@ -36,6 +36,7 @@ class ProgramCheck(Study):
         right_label: That of always giving the right label.
         reordered: That of the model itself, with the pairs in another order.
         without: The program's without each term, after the others were briefly fitted again.
+        refitted: The control for those: the program with every term, fitted again in the same way.
         bands: For each ``band``: the ``exposure`` of its labels in training, the ``agreement``, the share of answers
             from ``outside`` and the ``predicted_outside``, and the size of the ``terms``.
         program: The `Program`.
@@ -50,14 +51,16 @@ class ProgramCheck(Study):
     right_label: Estimate
     reordered: Estimate
     without: dict[str, Estimate]
+    refitted: Estimate
     bands: list[BandTerms]
     program: Program = field(repr=False)
 
     def tables(self) -> dict[str, Table]:
         predictors = {
             "always the right label": self.right_label,
-            **{f"the program without {term}": found for term, found in self.without.items()},
             "the program": self.agreement,
+            "fitted again with every term": self.refitted,
+            **{f"fitted again without {term}": found for term, found in self.without.items()},
             "the model, with the pairs in another order": self.reordered,
         }
         measures = "agreement", "outside", "predicted_outside"
@@ -88,17 +91,18 @@ class ProgramCheck(Study):
 
     def summary(self) -> list[str]:
         most = min(self.without, key=lambda term: self.without[term].value)
+        lost = self.refitted.value - self.without[most].value
+        needs = f", and loses most without {most} ({lost:.2f})" if lost >= 0.005 else ""
         return [
-            f"The program gives the model's answer in {self.agreement.value:.0%} of the episodes, and loses most "
-            f"without {most}. The model agrees with itself in {self.reordered.value:.0%}, when the pairs are in "
-            "another order."
+            f"The program gives the model's answer in {self.agreement.value:.0%} of the episodes{needs}. The model "
+            f"agrees with itself in {self.reordered.value:.0%}, when the pairs are in another order."
         ]
 
     def figure(self) -> Figure:
         """The terms against exposure: those of the lookup, and those of the copy."""
         figure = Figure(figsize=(9, 3.5), layout="constrained")
         trained = [each for each in self.bands if each.exposure > 0]
-        panels = {"The lookup": ("match", "memory"), "The copy": ("copy strength", "prior")}
+        panels = {"The lookup": ("match", "memory"), "The copy": ("copy strength", "rivalry", "prior")}
         for ax, (title, names) in zip(figure.subplots(1, 2), panels.items(), strict=True):
             for name in names:
                 ax.plot([each.exposure for each in trained], [each.terms[name] for each in trained], "o-", label=name)

@@ -42,6 +42,12 @@ def require_studiable(model: HookedModel, under_copy_clamp: str = "it has no sel
         model.refuse_probing()
     if model.cfg.dtype not in (torch.float32, torch.float64):
         raise MechiclError(f"{model.cfg.dtype} is too coarse to split logits in: call model.float() first.")
+    for name, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise MechiclError(
+                f"{name} holds NaN or infinity, so no study of {model.cfg.model_name} would mean anything: keep the "
+                "weights finite. To ban a label, give it a bias of -100."
+            )
     if Clamping(model.config.clamps).copy:
         raise MechiclError(
             f"Under its copy clamp {model.cfg.model_name} can only answer with a label of the context, so "
