@@ -123,7 +123,7 @@ def test_the_terms_are_the_program_s_and_the_mends_are_the_explanation_s(browse,
         assert_logits(page, with_decided_lookup(reference, tokens, run)[:, None])
         page.uncheck("#mend-lookup")
         page.check("#mend-lengths")
-        assert_logits(page, lengths[:12_800].mean() * with_equal_output_weights(reference, run)[:, None])
+        assert_logits(page, with_equal_output_weights(reference, run)[:, None])
 
 
 def test_each_experiment_says_what_the_model_did(page, model):

@@ -71,7 +71,7 @@ const CAUSES = {
       `and ${favour(after)} after.`,
     remedy: "Making the heads attend to one label alone",
     reason:
-      "The heads do not decide between these labels. They copy a blend, which fits a third label better than either.",
+      "The heads do not decide between these labels. They copy too little of either, and a third label scores more.",
   },
   lengths: {
     sign: (_, { tokens, answer }) =>

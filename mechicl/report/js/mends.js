@@ -51,7 +51,11 @@ function measureOutputWeights() {
   const lengths = range(LABELS).map((label) => Math.sqrt(WIDTH * dot(rowOf(weights, label), rowOf(weights, label))));
   const usual = sum(lengths.slice(0, data.trainedLabels)) / data.trainedLabels;
   const weight = weights.map((value, index) => (value * usual) / (lengths[Math.floor(index / WIDTH)] || 1));
-  return { lengths, usual, even: { weight, bias: new Float32Array(LABELS) } };
+  const { unembed, finalNorm } = data.transformer;
+  const biases = linear(finalNorm.bias, unembed);
+  const level = sum(biases.subarray(0, data.trainedLabels)) / data.trainedLabels;
+  const bias = biases.map((value) => value - level);
+  return { lengths, usual, even: { weight, bias } };
 }
 
 const OUTPUT = measureOutputWeights();
