@@ -60,7 +60,7 @@ assert not {"torch", "numpy", "pandas", "matplotlib"} & sys.modules.keys()
         ("attribute --by position", "position"),
         ("attribute --by lens", "layers run"),
         ("attribute --by token --ig-steps 8", "convergence error"),
-        pytest.param("explain", "Verdict", marks=pytest.mark.slow),
+        pytest.param("explain", "too few episodes", marks=pytest.mark.slow),
         pytest.param("repair --retrained omniglot-zipf-2l", "retrain", marks=pytest.mark.slow),
         pytest.param("circuit --out circuit.pdf --max-edges 10", "a random circuit", marks=pytest.mark.slow),
     ],

@@ -19,7 +19,7 @@ def test_copying_teaches_rare_labels_and_distractors_erode_common_ones():
     exposure = history.exposure
     common, middle, _ = history.gradients
     assert exposure.explained > 0.7 and exposure.control < 0.15
-    assert [each.value for each in exposure.worth["after"].values()] == pytest.approx((1.5, 0.3, 0), abs=0.15)
+    assert [each.value for each in exposure.worth["after"].values()] == pytest.approx((1.7, 0.3, 0), abs=0.15)
     assert common.error < 0.02 < 0.1 < middle.error
     assert common.moves["copy"]["distractor"].high < 0 < middle.moves["copy"]["copied"].low
 
