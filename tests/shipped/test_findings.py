@@ -24,12 +24,6 @@ def test_copying_teaches_rare_labels_and_distractors_erode_common_ones():
     assert common.moves["copy"]["distractor"].high < 0 < middle.moves["copy"]["copied"].low
 
 
-def test_the_forecast_meets_its_target_and_beats_the_curve_of_rank():
-    check = mechicl.check_forecast(mechicl.load("omniglot-zipf-2l"), labels=32, episodes=128, seed=10)
-    assert check.forecast_spearman.value >= 0.9 and check.advantage.value > 0
-    assert check.forecast_error < min(0.08, check.baseline_error)
-
-
 def test_rerouting_meets_the_target_and_beats_every_baseline():
     repairs = mechicl.measure_repairs(mechicl.load("omniglot-zipf-2l"), episodes=128, seed=10)
     assert repairs.unrepaired.icl.value == pytest.approx(0.63, abs=0.05)

@@ -48,7 +48,8 @@ function openEditor(position, { blank = false } = {}) {
   byId("editor-title").textContent = `Change ${placeName(position)}`;
   show(state);
   byId("editor-title").focus({ preventScroll: true });
-  byId("editor").scrollIntoView({ block: "nearest" });
+  // On a phone the editor is taller than the screen, and the pad and its verdict matter most.
+  for (const id of ["editor", "about-drawing", "pad"]) byId(id).scrollIntoView({ block: "nearest" });
 }
 
 function closeEditor() {
