@@ -37,7 +37,7 @@ def forecast_selection(model: HookedModel, seed: int = 0) -> Float[Tensor, " lab
     """Each label's expected full-output ICL accuracy, beside another label of middle rank.
 
     It runs every label in a few shared contexts, and calibrates the margins there on fresh episodes of labels drawn at
-    random. So it follows any edit to the weights, and any hook. It takes under a minute at 12 layers.
+    random. So it follows any edit to the weights, and any hook. At 12 layers it takes about a minute.
 
     Args:
         model: A model from `load` or `train_model`.
