@@ -5,13 +5,12 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
-from mechicl.model.sampling import sample_episodes
 from mechicl.report.arrays import Json, packed, packed_rows
 from mechicl.seeds import stream
 from mechicl.studies.program.equations import KEY, NUMBERS
-from mechicl.studies.program.examples import label_pairs
+from mechicl.studies.program.examples import episodes_of_all_ranks
 from mechicl.studies.program.fitting import CONTEXTS, LEAST_CONTEXTS, fit_program
-from mechicl.studies.program.program import OUTSIDE, Program
+from mechicl.studies.program.program import Program, answers_of
 from mechicl.studies.shared.intervals import Bootstrap, Estimate
 from mechicl.studies.shared.scoring import Scored, score_episodes
 
@@ -26,14 +25,12 @@ def fit_briefly(model: HookedModel, episodes: int, seed: int) -> Program:
 def agreement(program: Program, n: int, seed: int) -> Estimate:
     """On held-out classes, under labels spread evenly in log rank."""
     model = program.model
-    layout = model.sampler.layout
-    labels = label_pairs(layout, n, stream(seed, "program check", device=model.cfg.device))
-    batch = sample_episodes(model, "icl", n, seed=seed).relabelled(labels)
-    return Bootstrap(batch, layout, "icl", seed).mean(agrees(program, score_episodes(model, batch)))
+    batch = episodes_of_all_ranks(model, n, seed, stream(seed, "program check", device=model.cfg.device))
+    return Bootstrap(batch, model.sampler.layout, "icl", seed).mean(agrees(program, score_episodes(model, batch)))
 
 
 def agrees(program: Program, scored: Scored) -> Bool[Tensor, " episode"]:
-    return program.predict(scored.episodes.tokens) == scored.answer.masked_fill(scored.outside, OUTSIDE)
+    return program.predict(scored.episodes.tokens) == answers_of(scored)
 
 
 def program_data(program: Program, checked: Int[Tensor, "episode position"]) -> Json:

@@ -4,18 +4,16 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechicl.model.hooked import HookedModel
-from mechicl.model.sampling import sample_episodes
 from mechicl.seeds import stream
 from mechicl.studies.program.equations import Term
-from mechicl.studies.program.examples import label_pairs
+from mechicl.studies.program.examples import episodes_of_all_ranks
 from mechicl.studies.program.fitting import CONTEXTS, Fit
-from mechicl.studies.program.program import OUTSIDE, Program
+from mechicl.studies.program.program import OUTSIDE, Program, answers_of
 from mechicl.studies.program.result import BandTerms, ProgramCheck
 from mechicl.studies.shared.bands import Band
 from mechicl.studies.shared.checks import checked_count
 from mechicl.studies.shared.intervals import Bootstrap, Estimate
 from mechicl.studies.shared.scoring import score_episodes
-from mechicl.task.episodes import Episodes
 from probes import exact
 
 _REFIT = 0.1
@@ -47,9 +45,8 @@ def check_program(model: HookedModel, episodes: int = 512, seed: int = 0, *, con
     program = fit.program()
     layout = model.sampler.layout
     rng = stream(seed + 1, "program check", device=model.cfg.device)
-    count = _EPISODES_FOR_EACH_IN_A_BAND * episodes
-    batch = sample_episodes(model, "icl", count, seed=seed + 1).relabelled(label_pairs(layout, count, rng))
-    answers = _answers(model, batch)
+    batch = episodes_of_all_ranks(model, _EPISODES_FOR_EACH_IN_A_BAND * episodes, seed + 1, rng)
+    answers = answers_of(score_episodes(model, batch))
     resampled = Bootstrap(batch, layout, "icl", seed + 1)
 
     def agreement(predicted: Int[Tensor, " n"]) -> Estimate:
@@ -61,7 +58,7 @@ def check_program(model: HookedModel, episodes: int = 512, seed: int = 0, *, con
         episodes=episodes,
         agreement=agreement(program.predict(batch.tokens)),
         right_label=agreement(batch.labels[:, -1]),
-        reordered=agreement(_answers(model, reordered)),
+        reordered=agreement(answers_of(score_episodes(model, reordered))),
         without={term: agreement(fit.without(term, _REFIT).predict(batch.tokens)) for term in Term},
         refitted=agreement(fit.without(None, _REFIT).predict(batch.tokens)),
         bands=[_check_band(program, band, episodes, seed + 1) for band in bands],
@@ -69,16 +66,11 @@ def check_program(model: HookedModel, episodes: int = 512, seed: int = 0, *, con
     )
 
 
-def _answers(model: HookedModel, episodes: Episodes) -> Int[Tensor, " n"]:
-    scored = score_episodes(model, episodes)
-    return scored.answer.masked_fill(scored.outside, OUTSIDE)
-
-
 def _check_band(program: Program, band: Band, n: int, seed: int) -> BandTerms:
     model = program.model
     batch = band.episodes(model, n, seed)
     resampled = Bootstrap(batch, model.sampler.layout, "icl", seed)
-    answers = _answers(model, batch)
+    answers = answers_of(score_episodes(model, batch))
     predicted = program.predict(batch.tokens)
     terms = program.terms(batch.tokens)
     is_right = batch.labels[:, :-1] == batch.labels[:, -1:]

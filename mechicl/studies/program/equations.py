@@ -35,6 +35,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from mechicl.model.architecture import centred
 from mechicl.studies.shared.names import Name
 
 KEY = 24
@@ -91,7 +92,7 @@ class Steps:
 def image_features(embeddings: Float[Tensor, "*n d_model"]) -> Float[Tensor, "*n feature"]:
     """An embedding's direction, as a LayerNorm leaves it, and the logarithm of its size."""
     size = (embeddings.var(dim=-1, keepdim=True, correction=0) + 1e-12).sqrt()
-    return torch.cat([(embeddings - embeddings.mean(dim=-1, keepdim=True)) / size, size.log()], dim=-1)
+    return torch.cat([centred(embeddings) / size, size.log()], dim=-1)
 
 
 def _norm(x: Float[Tensor, "*n d"]) -> Float[Tensor, "*n d"]:

@@ -7,7 +7,9 @@ from jaxtyping import Float, Int
 from torch import Generator, Tensor
 
 from mechicl.model.hooked import HookedModel
+from mechicl.model.sampling import sample_episodes
 from mechicl.studies.shared.shared_context import Contexts, three_logits
+from mechicl.task.episodes import Episodes
 from mechicl.task.layout import Layout
 
 _QUERY_SIDES = [0, 1] * 3
@@ -40,6 +42,11 @@ def label_pairs(layout: Layout, n: int, rng: Generator, untrained: float = 0.0) 
     while (equal := labels[:, 0] == labels[:, 1]).any():
         labels[equal] = torch.multinomial(chances, 2 * int(equal.sum()), replacement=True, generator=rng).view(-1, 2)
     return labels
+
+
+def episodes_of_all_ranks(model: HookedModel, n: int, seed: int, rng: Generator) -> Episodes:
+    """What a program is tested on: held-out classes, under labels that ``rng`` spreads evenly in log rank."""
+    return sample_episodes(model, "icl", n, seed=seed).relabelled(label_pairs(model.sampler.layout, n, rng))
 
 
 def gather_examples(model: HookedModel, contexts: int, rng: Generator) -> Examples:

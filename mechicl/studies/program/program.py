@@ -12,8 +12,14 @@ from mechicl.model.hooked import HookedModel
 from mechicl.studies.program import equations
 from mechicl.studies.program.equations import Equations, LabelTerms, Steps, image_features
 from mechicl.studies.shared.positions import first_showings
+from mechicl.studies.shared.scoring import Scored
 
 OUTSIDE = -1
+
+
+def answers_of(scored: Scored) -> Int[Tensor, " episode"]:
+    """The model's answers, in the form that `Program.predict` gives."""
+    return scored.answer.masked_fill(scored.outside, OUTSIDE)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
