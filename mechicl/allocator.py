@@ -14,5 +14,7 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        # The paper's images need the larger size, which glibc before 2.35 refuses.
+        for megabytes in (32, 64):
+            mallopt(_M_MMAP_THRESHOLD, megabytes << 20)
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)

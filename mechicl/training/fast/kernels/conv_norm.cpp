@@ -32,19 +32,22 @@ void convolve(const Lanes* x, const float* w, const int32_t* reads, Lanes* y, Si
 void weight_gradient(const Lanes* d_y, const Lanes* x, const int32_t* reads, float* d_w, Size n, Size pixels,
                      Size places, Size taps, Size inputs, Size outputs) {
   std::vector<Lanes> sums(outputs * inputs);
-  const Size chunk = std::max<Size>(1, 48 / places);  // images whose activations stay in the cache
+  constexpr Size CHUNK = 48;  // pixels whose activations stay in the cache
   for (Size tap = 0; tap < taps; tap++) {
+    std::vector<std::pair<const Lanes*, const Lanes*>> terms;
+    for (Size image = 0; image < n; image++)
+      for (Size place = 0; place < places; place++)
+        if (Size pixel = reads[tap * places + place]; pixel >= 0)
+          terms.emplace_back(d_y + (image * places + place) * outputs, x + (image * pixels + pixel) * inputs);
+    const Size count = terms.size();
     std::fill(sums.begin(), sums.end(), Lanes{});
-    for (Size start = 0; start < n; start += chunk)
+    for (Size start = 0; start < count; start += CHUNK)
       for (Size in = 0; in < inputs; in += BLOCK)
         for (Size out = 0; out < outputs; out += BLOCK) {
           Lanes sum[BLOCK][BLOCK] = {};
-          for (Size place = 0; place < places; place++)
-            if (Size pixel = reads[tap * places + place]; pixel >= 0)
-              for (Size image = start; image < std::min(start + chunk, n); image++)
-                for (Size o = 0; o < BLOCK; o++)
-                  for (Size i = 0; i < BLOCK; i++)
-                    sum[o][i] += d_y[(image * places + place) * outputs + out + o] * x[(image * pixels + pixel) * inputs + in + i];
+          for (Size term = start; term < std::min(start + CHUNK, count); term++)
+            for (Size o = 0; o < BLOCK; o++)
+              for (Size i = 0; i < BLOCK; i++) sum[o][i] += terms[term].first[out + o] * terms[term].second[in + i];
           for (Size o = 0; o < BLOCK; o++)
             for (Size i = 0; i < BLOCK; i++) sums[(out + o) * inputs + in + i] += sum[o][i];
         }
