@@ -72,6 +72,8 @@ class Config:
     joint: bool = _setting(False, "train the encoder together with the Transformer")
     norm_episodes: int = _setting(0, "with --joint, episodes that share batch norm's statistics; 0 is all", 0, 4096)
     init: str = _setting("quick", "scales of the initial weights", choices=("quick", "paper"))
+    label_scale: float = _setting(1.0, "factor on the initial label embeddings", 1e-6, 1e6)
+    final_gain: float = _setting(1.0, "initial gain of the last LayerNorm, which scales the logits", 1e-6, 1e6)
     copy_output: bool = _setting(True, "start the output weights as a copy of the label embeddings")
     tie_output: bool = _setting(False, "make the output weights and the label embeddings one parameter")
     init_from: str = _setting("", "a checkpoint whose weights and settings to start from")
@@ -152,7 +154,7 @@ class Config:
             "encoder_channels": (pretrains, "without pre-training"),
             "heads": blocks,
             "mlp_width": (blocks[0] or self.match_parameters, blocks[1]),
-            "init": (not self.init_from, "with --init-from"),
+            **dict.fromkeys(("init", "label_scale", "final_gain"), (not self.init_from, "with --init-from")),
             "copy_output": (
                 not (self.init_from or self.tie_output),
                 f"with {'--init-from' if self.init_from else '--tie-output'}",

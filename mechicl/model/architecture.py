@@ -95,7 +95,8 @@ def initial_weights(config: Config, labels: int, rng: Generator) -> Weights:
     def linear(*shape: int, fan_in: int = d_model) -> Tensor:
         return truncated_normal(shape, fan_in**-0.5, rng)
 
-    weights = {"embed.W_E": truncated_normal((labels, d_model), 0.3 if quick else 0.02, rng, rescaled=quick)}
+    sigma = config.label_scale * (0.3 if quick else 0.02)
+    weights = {"embed.W_E": truncated_normal((labels, d_model), sigma, rng, rescaled=quick)}
     for layer in range(config.layers):
         block = {f"attn.W_{part}": linear(heads, d_model, d_head) for part in "QKV"}
         block |= {f"attn.b_{part}": torch.zeros(heads, d_head) for part in "QKV"}
@@ -107,7 +108,7 @@ def initial_weights(config: Config, labels: int, rng: Generator) -> Weights:
             block["mlp.b_in"] = torch.zeros(d_mlp)
             block["mlp.W_out"] = linear(d_mlp, d_model, fan_in=d_mlp) * damping
         weights |= {f"blocks.{layer}.{name}": value for name, value in block.items()}
-    weights["ln_final.w"] = torch.ones(d_model)
+    weights["ln_final.w"] = torch.full((d_model,), float(config.final_gain))
     weights["ln_final.b"] = torch.zeros(d_model)
     copied = config.copy_output or config.tie_output
     weights["unembed.W_U"] = weights["embed.W_E"].T.contiguous() if copied else linear(d_model, labels)

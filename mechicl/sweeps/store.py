@@ -38,6 +38,8 @@ _AFTER_IMAGES = (
     "mlp_width",
     "pairs",
     "norm_episodes",
+    "label_scale",
+    "final_gain",
     "copy_output",
     "tie_output",
     "freeze",
