@@ -50,3 +50,9 @@ CURE_PAPER_ARMS: dict[str, Settings] = {
     "the cure, the paper's initial weights": {**THE_CURE, "init": "paper"},
     "the cure, the quick recipe's initial weights": {**THE_CURE, "init": "quick"},
 }
+
+# The quick recipe's label embeddings are 17 times the paper's. A tied vector is read as well as written.
+CURE_SCALE_ARMS: dict[str, Settings] = {
+    "larger label vectors": {**THE_CURE, "label_scale": 17.0, "final_gain": 1.0},
+    "larger logits alone": {**THE_CURE, "label_scale": 1.0, "final_gain": 17.0},
+}

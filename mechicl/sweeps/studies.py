@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mechicl.config import PRESETS, Config
-from mechicl.sweeps.conditions import CURE_ARMS, CURE_PAPER_ARMS, THE_CURE, Settings, copy_episodes
+from mechicl.sweeps.conditions import CURE_ARMS, CURE_PAPER_ARMS, CURE_SCALE_ARMS, THE_CURE, Settings, copy_episodes
 
 _SEARCH_RATES = (1e-5, 0.1)
 _SEARCH_WARMUPS = (1, 10_000)
-# The recipe of omniglot-paper-28.
 _PAPER_28 = {name: value for name, value in asdict(PRESETS["paper-28"]).items() if value != getattr(Config, name)}
-_PAPER_28 |= {"heldout_characters": 23, "layers": 2, "steps": 10_000, "learning_rate": 2e-3}
-_PAPER_28 |= {"eval_every": 1000, "snapshots": 0}
+_PAPER_28 |= {"heldout_characters": 23, "snapshots": 0}
+# The recipe of omniglot-paper-28.
+_SMALL_MODEL = _PAPER_28 | {"layers": 2, "steps": 10_000, "learning_rate": 2e-3, "eval_every": 1000}
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,21 @@ def studies(preset: str) -> dict[str, Study]:
         "cure-paper": Study(
             "whether the cure holds in omniglot-paper-28's recipe, whose encoder trains too",
             list(CURE_PAPER_ARMS.values()),
-            {} if smoke else _PAPER_28,
+            {} if smoke else _SMALL_MODEL,
+            seeds=1,
+            later=True,
+        ),
+        "cure-scale": Study(
+            "why the cure fails with the paper's initial weights: labels too faint to read, or logits too small",
+            list(CURE_SCALE_ARMS.values()),
+            {} if smoke else _SMALL_MODEL,
+            seeds=1,
+            later=True,
+        ),
+        "cure-12l": Study(
+            "whether the cure holds in the paper's 12 layers, once its label vectors are large enough",
+            [CURE_SCALE_ARMS["larger label vectors"]],
+            {} if smoke else _PAPER_28 | {"steps": 40_000, "eval_every": 2000},
             seeds=1,
             later=True,
         ),
