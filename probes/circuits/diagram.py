@@ -11,7 +11,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Patch
+from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Patch, PathPatch
 from matplotlib.path import Path
 
 from probes.circuits.graph import Edge, Graph
@@ -133,9 +133,7 @@ class Diagram:
                 "linewidth": width,
                 "alpha": 1 if arrow in self._stable else _PALE,
             }
-            ax.add_patch(
-                FancyArrowPatch(path=path, arrowstyle="-", linestyle=_STYLES[arrow.group], fill=False, **style)
-            )
+            ax.add_patch(PathPatch(path, linestyle=_STYLES[arrow.group], fill=False, **style))
             head: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 9 * scale, "shrinkA": 0, "shrinkB": 0}
             ax.add_patch(FancyArrowPatch(tuple(points[-2]), tuple(points[-1]), **head, **style))
         for box, node, centre in zip(self._boxes, self._nodes, self._layout.centres, strict=True):

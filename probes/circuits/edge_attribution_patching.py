@@ -127,8 +127,7 @@ def edge_strengths(patcher: EdgePatcher, by_kl: bool) -> Float[Tensor, "source d
     A mean of signed scores would miss an edge whose effect differs in sign between episodes. Each batch is scored at
     its own points of EAP-IG's line, so where there are many batches, this takes one backward pass.
     """
-    exists = patcher.graph.exists
-    total = torch.zeros(exists.shape, dtype=patcher.task.prompts.model.W_U.dtype, device=exists.device)
+    total = _no_scores(patcher)
     change = total.new_zeros(())
     steps = -(-_FEWEST_POINTS // len(patcher.batches))
     with progress("Attributing edges", len(patcher.batches)) as advance:
@@ -136,11 +135,34 @@ def edge_strengths(patcher: EdgePatcher, by_kl: bool) -> Float[Tensor, "source d
             runs = patcher.runs(index)
             shares = [(step + (0.5 + index * GOLDEN) % 1) / steps for step in range(steps)]
             measure = runs.kl if by_kl else runs.measure
-            for reader, scores in zip(runs.readers, _scores(patcher, index, runs, shares, measure), strict=True):
-                total[: reader.sources, reader.inputs.start : reader.inputs.stop] += scores.to(total).abs().sum(dim=3)
+            _add(total, runs, map(torch.abs, _scores(patcher, index, runs, shares, measure)))
             change += (runs.base_kl if by_kl else runs.source_value - runs.base_value).abs().sum()
             advance(1)
-    return total.where(exists, 0) / change.clamp(min=1e-12)
+    return total.where(patcher.graph.exists, 0) / change.clamp(min=1e-12)
+
+
+def edge_slopes(patcher: EdgePatcher, batches: list[int]) -> Float[Tensor, "source destination group"]:
+    """To first order, what the clean run's mean metric would lose without each edge, as a share of its change."""
+    total = _no_scores(patcher)
+    change = total.new_zeros(())
+    for index in batches:
+        runs = patcher.runs(index)
+        _add(total, runs, _scores(patcher, index, runs, [1.0], runs.measure))
+        change += (runs.source_value - runs.base_value).abs().sum()
+    return total.where(patcher.graph.exists, 0) / change.clamp(min=1e-12)
+
+
+def _no_scores(patcher: EdgePatcher) -> Float[Tensor, "source destination group"]:
+    return torch.zeros_like(patcher.graph.exists, dtype=patcher.task.prompts.model.W_U.dtype)
+
+
+def _add(
+    total: Float[Tensor, "source destination group"],
+    runs: PairedRuns,
+    by_reader: Iterator[Float[Tensor, "_source _input group episode"]],
+) -> None:
+    for reader, scores in zip(runs.readers, by_reader, strict=True):
+        total[: reader.sources, reader.inputs.start : reader.inputs.stop] += scores.to(total).sum(dim=3)
 
 
 def _scores(

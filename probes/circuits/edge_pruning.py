@@ -27,7 +27,7 @@ _RATE = 0.3
 _MOMENTUM = 0.8
 _MEMORY = 0.95
 _SOFTNESS = 0.5
-_BONUS = 0.05
+_BONUS = 0.1
 """Of the empty circuit's error, for an edge that carries the whole effect."""
 
 

@@ -192,7 +192,7 @@ def top(priority: Float[Tensor, "source destination group"], size: int, among: E
     return torch.zeros_like(among).flatten().index_fill(0, order[:size], True).view_as(among) & among
 
 
-def places_by(keys: Tensor) -> Int[Tensor, "source destination group"]:
+def places_by(keys: Tensor) -> Int[Tensor, "*edge"]:
     """Each edge's place, from 0 for the smallest key. Ties keep the graph's order."""
     return keys.flatten().argsort(stable=True).argsort().view_as(keys)
 

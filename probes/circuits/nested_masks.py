@@ -10,13 +10,12 @@ from torch import Generator, Tensor
 from probes.circuits.edge_attribution_patching import GOLDEN
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.edge_pruning import EdgeMask, nearness
+from probes.circuits.faint_edges import with_faint_edges
 from probes.circuits.graph import Graph, places_by, top
 from probes.core.progress import progress
 
 _CANDIDATES = 3
 _FEWEST_CANDIDATES = 700
-_TAIL_EVERY = 6
-"""One update in so many is at a size beyond the usual ones, up to half of the graph."""
 _RATE = 0.6
 _LAST_RATE = 0.1
 _FIRST_NOISE = 0.7
@@ -29,6 +28,10 @@ _NEARNESS = 0.35
 _GAIN_BY_SIZE = 1.5
 """The gains at the margin fall with about this power of the size."""
 _MEMORY = 0.97
+_AVERAGED = 0.25
+"""The order is by the mean priority over this last share of the updates, which is steadier than the last one."""
+_UPDATES_PER_BATCH = 200
+"""For so many updates, each stage of the faint edges is measured on one more batch."""
 
 
 def learn_places(
@@ -40,15 +43,16 @@ def learn_places(
     half = int(mask.useful.sum()) // 2
     least = min(60, max(2, half // 250))
     most = min(half, max(1600, half // 10))
-    squares = torch.zeros_like(strengths)
-    seen = torch.zeros_like(strengths)
+    squares, seen, late = (torch.zeros_like(strengths) for _ in range(3))
+    if not updates or most < least:
+        return connected_first(patcher.graph, places_by(-strengths))
     with progress("Ranking the edges", updates) as advance:
-        for update in range(updates if most >= least else 0):
+        for update in range(updates):
             done = update / updates
-            size = _size(update, done, least, most, half)
-            relative = min(size, most) / (least * most) ** 0.5
+            size = _size(update, done, least, most)
+            relative = size / (least * most) ** 0.5
             noise = _FIRST_NOISE * (_LAST_NOISE / _FIRST_NOISE) ** done * relative**_NOISE_BY_SIZE
-            rate = (_RATE + (_LAST_RATE - _RATE) * done) * _haste(size, relative, most)
+            rate = (_RATE + (_LAST_RATE - _RATE) * done) / min(1, relative) ** _RATE_BY_SIZE
             candidates = top(mask.priority, max(_FEWEST_CANDIDATES, _CANDIDATES * size), mask.useful)
             gates = mask.gates(candidates, size, noise, _SOFTNESS)
             gain = mask.gain(candidates, gates) * nearness(gates) ** _NEARNESS * size**_GAIN_BY_SIZE
@@ -56,25 +60,25 @@ def learn_places(
             squares[candidates] = squares[candidates].lerp(gain.square(), 1 - _MEMORY)
             usual = (squares[candidates] / (1 - _MEMORY ** seen[candidates])).sqrt()
             mask.priority[candidates] += rate * gain / (usual + 1e-12)
+            if update + 1 > (1 - _AVERAGED) * updates:
+                late += mask.priority
             advance(1)
-    return connected_first(patcher.graph, mask.priority.masked_fill(~mask.useful, -1e9))
+    places = places_by(-late.masked_fill(~mask.useful, -torch.inf))
+    places = with_faint_edges(patcher, places, most, strengths, -(-updates // _UPDATES_PER_BATCH), generator)
+    return connected_first(patcher.graph, places)
 
 
-def _haste(size: int, relative: float, most: int) -> float:
-    """Steps are larger below the middle size, and smaller in the tail."""
-    return (min(1, most / size) / min(1, relative)) ** _RATE_BY_SIZE
-
-
-def _size(update: int, done: float, least: int, most: int, half: int) -> int:
+def _size(update: int, done: float, least: int, most: int) -> int:
     """Small sizes come in late, since a circuit shrinks more easily than it grows."""
     smallest = least * (most / least) ** max(0, 0.5 - 1.25 * done)
-    low, high = (most, half) if half > most and update % _TAIL_EVERY == 0 else (smallest, most)
-    return int(low * (high / low) ** (update * GOLDEN % 1))
+    return int(smallest * (most / smallest) ** (update * GOLDEN % 1))
 
 
-def connected_first(graph: Graph, priority: Tensor) -> Int[Tensor, "source destination group"]:
-    """The places by priority, except that an edge waits until it lies on a path from the embedding to the logits."""
-    places = places_by(-priority.masked_fill(~graph.exists, -torch.inf))
+def connected_first(
+    graph: Graph, order: Int[Tensor, "source destination group"]
+) -> Int[Tensor, "source destination group"]:
+    """The same order, except that an edge waits until it lies on a path from the embedding to the logits."""
+    places = places_by(order.masked_fill(~graph.exists, order.numel() + 1))
     links = places.amin(dim=2)
     sources = range(len(places))
     owners = torch.cat([graph.owners, graph.owners.new_full((1,), len(places))])

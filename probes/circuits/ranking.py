@@ -128,7 +128,8 @@ def rank_edges(
 
     EAP-IG's scores start the order. Each update then draws a size, opens about that many edges' gates, and moves each
     edge by what its gate does for the objective. An edge that carries much of the model's own effect stays early, even
-    if the circuit could do without it. On a CPU with bfloat16, a wide model is searched in that, and tested in float32.
+    if the circuit could do without it. Edges that are too faint to learn follow by strength, tilted so that the metric
+    stays at the model's. On a CPU with bfloat16, a wide model is searched in that, and tested in float32.
 
     Args:
         clean_tokens: The prompts, ``[episode, position]``. A few hundred give better circuits than one hundred.

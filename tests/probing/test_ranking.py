@@ -8,9 +8,13 @@ import torch
 from torch.testing import assert_close
 from transformers import GPT2Config, GPT2LMHeadModel
 
+import mechicl
 import probes
 from benchmarks.planted import pointer_circuit, pointer_prompts
+from probes.circuits.edge_attribution_patching import edge_slopes, edge_strengths
 from probes.circuits.edge_patching import EdgePatcher
+from probes.circuits.faint_edges import with_faint_edges
+from probes.circuits.graph import places_by
 from probes.circuits.nested_masks import connected_first
 from probes.circuits.scrutiny import profile
 from probes.core.contrast import Contrast
@@ -55,10 +59,34 @@ def test_the_searches_keep_what_a_faithful_circuit_could_do_without(redundant, n
     assert probes.find_circuit(*task, graph, trials=4, objective="metric").size == 3
 
 
+def test_an_edge_s_slope_is_eap_from_the_clean_run():
+    (lm, clean, corrupt, answers), graph, _ = setting(True, True, n=6)
+    patcher = EdgePatcher(Contrast(lm, clean, corrupt, None, "logit_diff", answers), graph, "auto", batch_size=2)
+    back = probes.attribute_edges(lm, corrupt, clean, answers, graph, steps=0)
+    expected = back.values.nan_to_num(0) / (back.baselines["clean"] - back.baselines["corrupt"])
+    assert_close(probes.exact(edge_slopes)(patcher, [0, 1, 2]), expected, atol=1e-4, rtol=1e-3)
+
+
+@probes.exact
+def test_faint_edges_join_so_that_the_metric_stays_at_the_model_s():
+    model = mechicl.load("omniglot-zipf-2l")
+    graph = probes.Graph.of(model, 17)
+    task = mechicl.sample_pairs(model, "swap-images", 32).arguments
+    patcher = EdgePatcher(Contrast(model, *task[:2], None, "logit_diff", task[2]), graph, "auto", 16, 10**9)
+    strengths = edge_strengths(patcher, by_kl=False)
+    start = places_by(-strengths)
+    tilted = with_faint_edges(patcher, start, 100, strengths, 2, torch.Generator().manual_seed(0))
+    assert tilted[start < 100].equal(start[start < 100])
+    assert tilted[strengths > 0].sort().values.equal(torch.arange(int((strengths > 0).sum())))
+    circuits = [{str(size): graph.exists & (order < size) for size in (200, 300, 400)} for order in (start, tilted)]
+    before, after = ((1 - probes.patch_edges(model, *task, graph, each).values).abs() for each in circuits)
+    assert (after < before - 0.05).all()
+
+
 def test_an_edge_waits_for_its_path():
     _, graph, _ = setting(False, False)
     priority = torch.rand(graph.exists.shape, generator=torch.Generator().manual_seed(0))
-    places = connected_first(graph, priority)
+    places = connected_first(graph, places_by(-priority))
     for size in (10, 25, 60):
         whole = graph.connected(priority >= priority[graph.exists].topk(size).values[-1])
         assert (places < whole.sum()).equal(whole)
