@@ -23,6 +23,7 @@ from mechicl.training.logs import save_curves
 from mechicl.training.pretrain import embed_all
 
 IMAGES = "omniglot-images.safetensors"
+STUDY = Path(__file__).parents[1] / "study"
 _WHOLE_CLASSES = 100
 _EPISODES = 2000
 _SEED = 0
@@ -39,7 +40,7 @@ All {heldout} spare classes are held out. It is one run, of seed {seed}.
 {curve}
 ## Accuracy
 
-From `python -m mechicl.evaluate --checkpoint {name}`: {episodes:,} episodes a row, seed {episode_seed},
+From `python -m mechicl.evaluate --checkpoint {checkpoint}`: {episodes:,} episodes a row, seed {episode_seed},
 with 95% intervals that resample characters and label pairs. Ranks are the labels' for ICL and the classes' for IWL.
 
 {table}
@@ -49,8 +50,11 @@ with 95% intervals that resample characters and label pairs. Ranks are the label
 {departures}
 
 The {table_kind} table holds all 20 images of each held-out class and of the {whole} commonest classes, and the
-first {few} of the others. Training used all 20.
+first {few} of the others. Training used all 20.{rounded}
 """
+
+_ROUNDED = """ To save space, that table is rounded to 8 bits, and the label embeddings and output
+weights to 16."""
 
 _QUICK_DEPARTURES = """- Images are 28 × 28 with ink as 1, where the paper's are 105 × 105 with white as 1.
 - The ResNet is pre-trained by a contrastive loss and frozen, not trained jointly.
@@ -72,8 +76,8 @@ and near 0 on the rest. [Findings](../../study/README.md) sets the two models si
 _DEPARTURES = {
     "image_size": "Images are {image_size} × {image_size}, where the paper's are 105 × 105.",
     "learning_rate": "The rate peaks at {learning_rate:g}, not at 0.0003.",
-    "heldout_characters": "{heldout_characters} characters are held out, not 10, so it has the other checkpoints' "
-    "classes and ranks.",
+    "heldout_characters": "{heldout_characters} characters are held out, not 10, as in the other checkpoints.",
+    "ranking_seed": "Seed {ranking_seed} shuffles the ranks, so it has other common classes than the rest.",
     "layers": "It has {layers} layers, not 12.",
     "p_repeat": "In a share of {p_repeat:g} of the bursty episodes, the query is an exact repeat of its matches.",
     "encoder_steps": "Before the joint training, the ResNet is pre-trained for {encoder_steps:,} steps by a "
@@ -122,8 +126,10 @@ def departures(config: Config) -> str:
     return "\n".join([*lines, "", rest, "weights and the shape of its schedule."])
 
 
-def card(name: str, config: Config) -> str:
-    model = load(name)
+def card(folder: RunFolder) -> str:
+    model = load(folder.path)
+    config, name = folder.read_config(), folder.path.name
+    in_wheel = folder.path.resolve().parent == SHIPPED.resolve()
     changed = changes(config, "paper-28" if config.joint else "quick")
     if config.encoder:
         changed.pop("encoder_steps", None)
@@ -133,6 +139,8 @@ def card(name: str, config: Config) -> str:
     curve = f"\n![Loss and accuracies over training, on {config.eval_episodes} episodes a point](learning-curve.png)\n"
     return _CARD.format(
         name=name,
+        checkpoint=name if in_wheel else f"{STUDY.name}/{name}",
+        rounded="" if in_wheel else _ROUNDED,
         encoder_kind="jointly trained" if config.joint else "frozen",
         heldout=len(model.sampler.layout.heldout),
         command=f"python -m mechicl.train {'--preset paper-28 ' if config.joint else ''}{flags} --out runs/{name}",
@@ -149,9 +157,11 @@ def card(name: str, config: Config) -> str:
     )
 
 
-def ship(run: RunFolder, name: str, step: int | None) -> None:
+def ship(run: RunFolder, name: str, step: int | None, to_study: bool) -> None:
     config = run.read_config()
-    shipped = RunFolder(SHIPPED / name)
+    if to_study and not config.joint:
+        raise SystemExit(f"{run.path} has a frozen encoder, and so no table of its own: leave --study out.")
+    shipped = RunFolder((STUDY if to_study else SHIPPED) / name)
     config = replace(config, data="omniglot", encoder=Path(config.encoder).name)
     if step is not None:
         if config.schedule != "inverse-sqrt":
@@ -165,11 +175,14 @@ def ship(run: RunFolder, name: str, step: int | None) -> None:
         images = trimmed(run.read_images(), config)
         bank = images.bank(config)
         assert bank is not None
-        replace(images, embeddings=embed_all(encoder, bank, config), characters=None).save(shipped.images_file)
+        images = replace(images, embeddings=embed_all(encoder, bank, config), characters=None)
+        images.save(shipped.images_file, eight_bits=to_study)
         save_curves(rows, shipped.plot_file)
     weights = read_tensors(run.model_file if step is None else run.snapshot_file(step))[0]
+    if to_study:
+        weights |= {table: weights[table].half() for table in ("embed.W_E", "unembed.W_U")}
     write_tensors(shipped.model_file, weights, {"step": config.steps} | origin(config, shipped.read_images()))
-    (shipped.path / "README.md").write_text(card(name, config), encoding="utf-8")
+    (shipped.path / "README.md").write_text(card(shipped), encoding="utf-8")
 
 
 def main() -> None:
@@ -178,11 +191,12 @@ def main() -> None:
     parser.add_argument("--step", type=int, help="ship this snapshot, as if the run had ended there")
     parser.add_argument("--cards", action="store_true", help="only write the cards of these shipped checkpoints again")
     parser.add_argument("--name", help="for one run: its name as a checkpoint, in place of its folder's")
+    parser.add_argument("--study", action="store_true", help="write a rounded copy into study/, outside the wheel")
     args = parser.parse_args()
     runs = [RunFolder.find(path) for path in args.runs]
     if args.cards:
         for run in runs:
-            (run.path / "README.md").write_text(card(run.path.name, run.read_config()), encoding="utf-8")
+            (run.path / "README.md").write_text(card(run), encoding="utf-8")
         return
     if frozen := [run for run in runs if not run.read_config().joint]:
         tables = [trimmed(run.read_images(), run.read_config()) for run in frozen]
@@ -192,7 +206,7 @@ def main() -> None:
         for table in tables:
             torch.testing.assert_close(table.embeddings, StoredImages.load(SHIPPED / IMAGES).embeddings)
     for run in runs:
-        ship(run, args.name or run.path.name, args.step)
+        ship(run, args.name or run.path.name, args.step, args.study)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from mechicl.config import Config
 from mechicl.errors import MechiclError
 from mechicl.model.architecture import Weights, prefixed
@@ -35,6 +37,7 @@ class Checkpoint:
         config, images = read_matching(folder)
         check_origin(folder, config, images, notes)
         check_weights(folder, file, weights, notes)
+        weights |= {name: value.float() for name, value in weights.items() if value.dtype == torch.float16}
         return cls(folder, config, images, prefixed("encoder.", images.encoder) | weights, notes)
 
     @property

@@ -47,11 +47,12 @@ class StoredImages:
             return None
         return PixelBank(self.characters, self.layout(config), self.counts, config.exemplars)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, eight_bits: bool = False) -> None:
+        """``eight_bits`` halves the embeddings, by rounding each dimension to one of 256 levels."""
         tensors = {"counts": self.counts.int()} | prefixed("encoder.", self.encoder)
         notes = {"transforms": self.transforms, "fingerprint": self.fingerprint, "data_format": self.data_format}
         if self.embeddings is not None:
-            tensors["embeddings"] = self.embeddings
+            tensors |= _levels(self.embeddings) if eight_bits else {"embeddings": self.embeddings}
         if self.characters is not None:
             pixels = self.characters.pixels
             tensors["drawings_per_character"] = self.characters.counts.int()
@@ -66,6 +67,8 @@ class StoredImages:
         tensors, notes = read_tensors(path)
         if (bits := tensors.get("pixel_bits")) is not None:
             tensors["pixels"] = torch.from_numpy(np.unpackbits(bits.numpy(), axis=-1, count=bits.shape[1])).mul_(255)
+        if (levels := tensors.get("embedding_levels")) is not None:
+            tensors["embeddings"] = torch.lerp(*tensors["embedding_range"], levels / 255).half()
         characters = None
         if "pixels" in tensors:
             characters = Characters(tensors["pixels"], tensors["drawings_per_character"].long(), notes["fingerprint"])
@@ -78,3 +81,9 @@ class StoredImages:
             characters=characters,
             data_format=notes.get("data_format"),
         )
+
+
+def _levels(embeddings: Float[Tensor, "image d_model"]) -> dict[str, Tensor]:
+    low, high = embeddings.float().aminmax(dim=0)
+    shares = ((embeddings - low) / (high - low)).nan_to_num(0)
+    return {"embedding_levels": (255 * shares).round().byte(), "embedding_range": torch.stack([low, high])}

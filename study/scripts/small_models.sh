@@ -23,7 +23,7 @@ result training-paper-28 explain --checkpoint omniglot-paper-28 --training --epi
 
 [ -e study/results/lessons ] || python -m mechicl.sweep lessons "${data[@]}" --out runs/lessons \
   --results study/results/lessons
-[ -e study/results/cure ] || python -m mechicl.sweep cure cure-long cure-paper "${data[@]}" --compile \
+[ -e study/results/cure ] || python -m mechicl.sweep cure cure-long cure-paper cure-scale cure-12l "${data[@]}" --compile \
   --out runs/cure --results study/results/cure
 
 python -m study.scripts.figures

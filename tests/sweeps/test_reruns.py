@@ -21,7 +21,7 @@ TABLES = Tables.read(RESULTS)
 STUDIES = studies("quick")
 CPU = torch.device("cpu")
 FOLDERS = {"lessons": "lessons", "lessons-12l": "lessons-12l"} | dict.fromkeys(
-    ("cure", "cure-long", "cure-paper"), "cure"
+    ("cure", "cure-long", "cure-paper", "cure-scale", "cure-12l"), "cure"
 )
 
 

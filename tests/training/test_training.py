@@ -12,7 +12,7 @@ import mechicl
 from benchmarks.plain import PlainModel
 from mechicl import MechiclError
 from mechicl.config import PRESETS, Config
-from mechicl.model.architecture import truncated_normal
+from mechicl.model.architecture import initial_weights, truncated_normal
 from mechicl.runs.checkpoint import Checkpoint
 from mechicl.runs.folder import RunFolder
 from mechicl.runs.images import StoredImages
@@ -119,6 +119,24 @@ def test_one_bit_pixels_are_stored_packed_and_come_back_whole(tmp_path):
     images.save(tmp_path / "images")
     assert (tmp_path / "images").stat().st_size < images.characters.pixels.numel() / 3
     assert StoredImages.load(tmp_path / "images").characters.pixels.equal(images.characters.pixels)
+
+
+def test_embeddings_in_eight_bits_come_back_within_half_a_level(smoke_run, tmp_path):
+    images = StoredImages.load(smoke_run / "images.safetensors")
+    images.embeddings[:, 0] = 3
+    images.save(tmp_path / "images", eight_bits=True)
+    error = (StoredImages.load(tmp_path / "images").embeddings - images.embeddings).abs().amax(dim=0)
+    level = (images.embeddings.amax(dim=0) - images.embeddings.amin(dim=0)) / 255
+    assert error.any() and (error <= 0.7 * level).all()
+
+
+def test_the_label_embeddings_and_the_last_gain_start_at_the_scales_asked_for():
+    usual, scaled = (
+        initial_weights(SMOKE.override({"init": "paper"} | each), 50, torch.Generator().manual_seed(0))
+        for each in ({}, {"label_scale": 17.0, "final_gain": 3.0})
+    )
+    factors = {"embed.W_E": 17, "unembed.W_U": 17, "ln_final.w": 3}
+    assert_close(scaled, {name: factors.get(name, 1) * value for name, value in usual.items()})
 
 
 def test_a_borrowed_encoder_must_not_have_seen_the_held_out_characters(smoke_run):

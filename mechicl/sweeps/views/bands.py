@@ -9,7 +9,7 @@ import seaborn
 from matplotlib.figure import Figure
 
 from mechicl.studies.table import Table
-from mechicl.sweeps.conditions import CURE_ARMS, CURE_PAPER_ARMS
+from mechicl.sweeps.conditions import CURE_ARMS, CURE_PAPER_ARMS, CURE_SCALE_ARMS
 from mechicl.sweeps.dynamics import ICL_APPEARS, with_dynamics
 from mechicl.sweeps.plan import as_value
 from mechicl.sweeps.tables import Tables
@@ -17,17 +17,17 @@ from mechicl.sweeps.views.cells import seed_by_seed, spread
 from mechicl.task.layout import UNTRAINED, band_name
 
 _MEASURES = {"icl_band_full": "Full-output ICL", "icl_band_two_choice": "Two-choice ICL", "iwl_band_full": "IWL"}
+_ARMS = {"cure": CURE_ARMS, "cure-long": CURE_ARMS, "cure-paper": CURE_PAPER_ARMS, "cure-scale": CURE_SCALE_ARMS}
 _SPREAD = "Each cell is the mean [lowest, highest] over seeds."
 
 
 def _named(runs: pd.DataFrame) -> pd.DataFrame:
     """With each run's ``name``, which is its condition's unless that has a shorter one."""
     runs = runs[runs.status == "finished"].assign(name=lambda rows: rows.condition)
-    arms = CURE_PAPER_ARMS if (runs.study == "cure-paper").any() else CURE_ARMS
-    for name, condition in arms.items():
+    for name, condition in (arm for study in runs.study.unique() for arm in _ARMS.get(study, {}).items()):
         wanted = pd.Series({setting: as_value(setting, value) for setting, value in condition.items()})
         chosen = (runs.reindex(columns=wanted.index) == wanted).all(axis=1)
-        if runs.study.str.startswith("cure").any() and runs.condition[chosen].nunique() == 1:
+        if runs.condition[chosen].nunique() == 1:
             runs.loc[chosen, "name"] = name
     return runs
 

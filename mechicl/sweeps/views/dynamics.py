@@ -62,8 +62,6 @@ SUMMARIES: dict[str, Sequence[Callable[[Tables], Table]]] = {
     "transience": [fading_table],
     "lessons": [partial(band_table, "icl_band_full")],
     "lessons-12l": [partial(band_table, "icl_band_full")],
-    "cure": CURE_TABLES,
-    "cure-long": CURE_TABLES,
-    "cure-paper": CURE_TABLES,
+    **dict.fromkeys(("cure", "cure-long", "cure-paper", "cure-scale", "cure-12l"), CURE_TABLES),
 }
 """The further tables that some studies have."""

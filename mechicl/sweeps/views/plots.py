@@ -36,6 +36,7 @@ _BANDS = {
     "icl_band_outside": "answers outside the context",
 }
 _DASHES = ("-", "--", ":", "-.")
+_BY_BAND = "cure", "cure-paper", "cure-scale", "cure-12l"
 _SEARCHED = ("learning_rate", "warmup_steps")
 
 
@@ -54,10 +55,8 @@ def plot_study(tables: Tables, study: str, title: str) -> Figure:
     search = study == "architecture"
     lines = _lines(tables.runs, _SEARCHED if search else ())
     with seaborn.axes_style("ticks"):
-        figure = Figure(
-            figsize=(13, 4.2 if study in ("ranks", "clamps", "cure", "cure-paper") else 8.6), layout="constrained"
-        )
-        if study in ("cure", "cure-paper"):
+        figure = Figure(figsize=(13, 4.2 if study in ("ranks", "clamps", *_BY_BAND) else 8.6), layout="constrained")
+        if study in _BY_BAND:
             draw_cure(figure, tables)
             lines = []
         elif study == "ranks":
