@@ -1,5 +1,6 @@
-"""What the findings say of omniglot-paper-12l that no command measures: its pairs of labels, and how it uses memory."""
+"""What the findings say of a 12-layer model that no command measures: its pairs of labels, and how it uses memory."""
 
+import argparse
 from dataclasses import dataclass, replace
 
 import torch
@@ -89,7 +90,11 @@ def recall(model: HookedModel, kind: str, ranks: Ranks, n: int, seed: int) -> Es
 
 @torch.no_grad()
 def main() -> None:
-    model = load("omniglot-paper-12l")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", default="omniglot-paper-12l")
+    parser.add_argument("--name", default="study-paper-12l", help="of the result's file")
+    args = parser.parse_args()
+    model = load(args.checkpoint)
     layout = model.sampler.layout
     bands = {band_name(ranks): ranks for ranks in layout.label_bands()}
     last = layout.trained_labels
@@ -106,7 +111,7 @@ def main() -> None:
             for name, ranks in bands.items()
         },
     )
-    write_result("study-paper-12l", study)
+    write_result(args.name, study)
 
 
 if __name__ == "__main__":

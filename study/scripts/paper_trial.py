@@ -1,6 +1,6 @@
 """A controlled trial within one model: some labels get extra training episodes, and their neighbours in rank do not.
 
-omniglot-paper-12l trains on, with all of its Transformer free. Half of each batch is the usual training. If copying
+A checkpoint trains on, with all of its Transformer free. Half of each batch is the usual training. If copying
 were one general skill, the extra episodes would help all labels alike. The bands change arms from seed to seed.
 """
 
@@ -22,7 +22,6 @@ from mechicl.task.layout import Ranks
 from mechicl.task.sampler import Sampler
 from study.scripts.results import write_result
 
-CHECKPOINT = "omniglot-paper-12l"
 SEEDS = 3
 STEPS = 1000
 EPISODES = 1024
@@ -112,7 +111,7 @@ def train(model: HookedModel, extras: list[tuple[Draw, Ranks]], steps: int, seed
     with TemporaryDirectory() as folder:
         trained = train_model(
             folder,
-            init_from=CHECKPOINT,
+            init_from=model.cfg.model_name,
             data=data,
             episodes=episodes,
             joint=False,
@@ -127,8 +126,8 @@ def train(model: HookedModel, extras: list[tuple[Draw, Ranks]], steps: int, seed
     model.load_state_dict(trained.state_dict())
 
 
-def run_seed(seed: int, data: str) -> dict[str, Change]:
-    model = load(CHECKPOINT)
+def run_seed(checkpoint: str, seed: int, data: str) -> dict[str, Change]:
+    model = load(checkpoint)
     draws = RARE_ARMS | COMMON_ARMS
     bands = {
         arm: ranks[(place + seed) % len(ranks)]
@@ -155,10 +154,12 @@ def run_seed(seed: int, data: str) -> dict[str, Change]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="omniglot", help="a copy of Omniglot (default: the download)")
-    data = parser.parse_args().data
-    seeds = [run_seed(seed, data) for seed in range(SEEDS)]
+    parser.add_argument("--checkpoint", default="omniglot-paper-12l")
+    parser.add_argument("--name", default="trial-paper-12l", help="of the result's file")
+    args = parser.parse_args()
+    seeds = [run_seed(args.checkpoint, seed, args.data) for seed in range(SEEDS)]
     trial = Trial(FORMAT, STEPS, EPISODES, {arm: [each[arm] for each in seeds] for arm in seeds[0]})
-    write_result("trial-paper-12l", trial)
+    write_result(args.name, trial)
 
 
 if __name__ == "__main__":
