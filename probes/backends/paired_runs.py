@@ -103,6 +103,10 @@ class PairedRuns(ABC):
             W_O = take(W_O, 0, heads)
         return torch.einsum("pehd,hdm->pehm", new - old, W_O)
 
+    def removal(self, reader: Reader) -> Float[Tensor, "position episode source d_model"]:
+        """What the source run's stream would lose if each of a reader's outputs alone were the base's."""
+        return self.change(reader)
+
     def restore(self, reader: Reader, inputs: list[int], output: Tensor, answering: Tensor | None) -> Tensor:
         """The ``output`` of a reader, with the base's in place of its receivers' where they are not ``answering``."""
         if answering is None or not inputs:

@@ -15,7 +15,7 @@ from torch import Tensor
 from probes.backends.paired_runs import Measure, PairedRuns
 from probes.circuits.edge_patching import EdgePatcher
 from probes.circuits.graph import Graph, ends_only
-from probes.core.checks import Model, check_count, check_differentiable
+from probes.core.checks import Model, ProbeError, check_count, check_differentiable, holds
 from probes.core.contrast import Contrast
 from probes.core.metrics import Function
 from probes.core.modes import probe
@@ -147,7 +147,7 @@ def edge_slopes(patcher: EdgePatcher, batches: list[int]) -> Float[Tensor, "sour
     change = total.new_zeros(())
     for index in batches:
         runs = patcher.runs(index)
-        _add(total, runs, _scores(patcher, index, runs, [1.0], runs.measure))
+        _add(total, runs, _scores(patcher, index, runs, [1.0], runs.measure, removing=True))
         change += (runs.source_value - runs.base_value).abs().sum()
     return total.where(patcher.graph.exists, 0) / change.clamp(min=1e-12)
 
@@ -166,7 +166,7 @@ def _add(
 
 
 def _scores(
-    patcher: EdgePatcher, index: int, runs: PairedRuns, shares: list[float], measure: Measure
+    patcher: EdgePatcher, index: int, runs: PairedRuns, shares: list[float], measure: Measure, removing: bool = False
 ) -> Iterator[Float[Tensor, "source input group episode"]]:
     """From the mean gradient at these ``shares`` of the way from the corrupt embeddings to the clean."""
     first, *others = shares
@@ -174,13 +174,16 @@ def _scores(
     for share in others:
         for total, gradient in zip(gradients, runs.gradients(share, measure), strict=True):
             total += gradient
-    changes = torch.cat([runs.embedding_change[:, :, None], *map(runs.change, runs.readers[:-1])], dim=2)
+    written = map(runs.removal if removing else runs.change, runs.readers[:-1])
+    changes = torch.cat([runs.embedding_change[:, :, None], *written], dim=2)
     changes /= 1 + len(others)
     groups = patcher.groups(index, runs)
     ending = ends_only(patcher.graph)
     apart = groups.is_cpu and torch.equal(groups, torch.eye(len(groups), dtype=groups.dtype))
     for reader, gradient in zip(runs.readers, gradients, strict=True):
         scores = gradient.flatten(0, 1) @ changes[:, :, : reader.sources].flatten(0, 1).mT
+        if not holds(scores.sum().isfinite()):
+            raise ProbeError("The metric's gradient is NaN or infinite: give a metric with a finite slope everywhere.")
         grouped = scores if apart else groups @ scores.view(len(changes), -1)
         grouped = grouped.view(len(groups), -1, *scores.shape[1:])
         if patcher.ends_move(index):

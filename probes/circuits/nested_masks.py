@@ -77,7 +77,10 @@ def _size(update: int, done: float, least: int, most: int) -> int:
 def connected_first(
     graph: Graph, order: Int[Tensor, "source destination group"]
 ) -> Int[Tensor, "source destination group"]:
-    """The same order, except that an edge waits until it lies on a path from the embedding to the logits."""
+    """The same order, except that an edge waits until its components lie on a path from the embedding to the logits.
+
+    Positions are not followed, and the edges of one path join one by one. So a small circuit may still have idle edges.
+    """
     places = places_by(order.masked_fill(~graph.exists, order.numel() + 1))
     links = places.amin(dim=2)
     sources = range(len(places))

@@ -134,7 +134,7 @@ def rank_edges(
     Args:
         clean_tokens: The prompts, ``[episode, position]``. A few hundred give better circuits than one hundred.
         graph: The edges to consider. By default, those of ``Graph.of(model, length)``.
-        updates: The number of gradient steps, up to a million. The time grows in proportion.
+        updates: The number of gradient steps, up to a million. Most of the time grows in proportion.
         objective: What to bring close to the clean run's: the whole output (``kl``), the ``metric``, or ``both``. By
             default it is ``kl``, or any metric that you give in place of ``logit_diff``.
         held_out: How many of the prompts to keep from the search, for its tests. By default a sixth, up to 64, if there

@@ -24,6 +24,8 @@ _QUANTILES = (0.1, 0.5, 0.9)
 _OVERSHOOT = 1.2
 _WIDEST_SPREAD = 1.5
 _WIDEST_GAP = 0.25
+_LEAST_KL = 1e-5
+"""Less may be rounding."""
 
 
 @final
@@ -53,8 +55,9 @@ class CircuitTests:
 
     @property
     def kl_left(self) -> float:
-        """The circuit's KL divergence, as a share of the empty circuit's."""
-        return float(self.kl.values[0] / self.kl.baselines["empty"])
+        """The circuit's KL divergence, as a share of the empty circuit's. It is NaN if that one has none."""
+        empty = float(self.kl.baselines["empty"])
+        return float(self.kl.values[0]) / empty if empty > _LEAST_KL else math.nan
 
     @property
     def doubts(self) -> list[str]:
@@ -80,10 +83,11 @@ class CircuitTests:
         """The main figures and the doubts, in a few sentences."""
         kept = float(self.faithfulness.values[0])
         faithfulness = "an unknown faithfulness" if math.isnan(kept) else f"a faithfulness of {kept:z.2f}"
+        left = "an unknown share" if math.isnan(self.kl_left) else f"{self.kl_left:z.0%}"
         prompts = {True: " that the search did not see", False: " that it was found on, which flatter it", None: ""}
         return (
             f"On {self.kl.episodes:,} prompt{'s' * (self.kl.episodes > 1)}{prompts[self.fresh]}, the circuit has "
-            f"{faithfulness}, leaves {self.kl_left:z.0%} of the empty circuit's KL divergence, and "
+            f"{faithfulness}, leaves {left} of the empty circuit's KL divergence, and "
             f"gives the model's answer in {self.agreement.values[0]:.0%}. "
         ) + (" ".join(["Do not take it for the mechanism yet.", *self.doubts]) if self.doubts else "The tests agree.")
 
@@ -159,5 +163,7 @@ def shares(values: Float[Tensor, "run episode"], quantity: str, axes: Axes, orde
         return gathered.result(quantity, axes)
     except NoGap:
         means = values.mean(dim=1)
-        found = 1 - means[2:] / means[0] if quantity == QUANTITIES["kl"] and means[0] > 1e-5 else means[2:] * torch.nan
+        found = (
+            1 - means[2:] / means[0] if quantity == QUANTITIES["kl"] and means[0] > _LEAST_KL else means[2:] * torch.nan
+        )
         return Result.exact(f"share of the {quantity} recovered", axes, found, values.shape[1])

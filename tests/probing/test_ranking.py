@@ -2,9 +2,12 @@
 
 import pickle
 import warnings
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from tiny_models import bridge, unwrapped
 from torch.testing import assert_close
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -59,12 +62,35 @@ def test_the_searches_keep_what_a_faithful_circuit_could_do_without(redundant, n
     assert probes.find_circuit(*task, graph, trials=4, objective="metric").size == 3
 
 
-def test_an_edge_s_slope_is_eap_from_the_clean_run():
-    (lm, clean, corrupt, answers), graph, _ = setting(True, True, n=6)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_an_edge_s_slope_is_eap_from_the_clean_run(family):
+    lm = bridge(unwrapped(family, num_key_value_heads=2, head_dim=8))
+    clean, corrupt = torch.randint(3, 20, (2, 6, 5), generator=torch.Generator().manual_seed(0))
+    answers, graph = torch.tensor([[3, 4]] * 6), probes.Graph.whole(lm)
     patcher = EdgePatcher(Contrast(lm, clean, corrupt, None, "logit_diff", answers), graph, "auto", batch_size=2)
     back = probes.attribute_edges(lm, corrupt, clean, answers, graph, steps=0)
-    expected = back.values.nan_to_num(0) / (back.baselines["clean"] - back.baselines["corrupt"])
-    assert_close(probes.exact(edge_slopes)(patcher, [0, 1, 2]), expected, atol=1e-4, rtol=1e-3)
+    change = (lm(clean) - lm(corrupt))[:, -1, 3:5].diff().abs().mean().detach()
+    assert_close(
+        probes.exact(edge_slopes)(patcher, [0, 1, 2]), -back.values.nan_to_num(0) / change, atol=1e-4, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("probe", [partial(probes.rank_edges, updates=2), partial(probes.attribute_edges, steps=0)])
+def test_a_finite_metric_without_a_finite_slope_is_refused(probe):
+    def signed_root(logits, answers):
+        difference = -logits.gather(1, answers).diff()[:, 0]
+        return torch.where(difference > 0, difference.sqrt(), -(-difference).sqrt())
+
+    task, graph, _ = setting(False, False)
+    with pytest.raises(probes.ProbeError, match="gradient is NaN"):
+        probe(*task, graph, metric=signed_root)
+
+
+def test_no_share_of_the_kl_is_given_where_the_empty_circuit_has_none():
+    (lm, clean, corrupt, answers), graph, _ = setting(False, False)
+    circuit = probes.rank_edges(lm, clean, corrupt, answers, graph, updates=0).circuit(5)
+    faint = replace(circuit.tests, kl=replace(circuit.tests.kl, baselines={"empty": torch.tensor(-1e-8)}))
+    assert "an unknown share" in faint.verdict and "an unknown share" not in circuit.tests.verdict
 
 
 @probes.exact

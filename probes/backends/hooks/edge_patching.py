@@ -82,6 +82,13 @@ class RunsThroughHooks(PairedRuns):
         base = self._attention_output(reader.layer)[:, :, None]
         return after(base + changes) - after(base)
 
+    def removal(self, reader: Reader) -> Float[Tensor, "position episode source d_model"]:
+        if reader.kind == "mlp" or (after := self.after[reader.layer]).norm.kind is None:
+            return self.change(reader)
+        changes = super().change(reader)
+        source = self._attention_output(reader.layer)[:, :, None] + changes.sum(dim=2, keepdim=True)
+        return after(source) - after(source - changes)
+
     def _attention_output(self, layer: int) -> Stream:
         """The base's, before any norm."""
         return self.base[layer]["z"].flatten(2) @ self.W_O[layer].flatten(0, 1) + self.b_O[layer]
