@@ -163,7 +163,6 @@ def shares(values: Float[Tensor, "run episode"], quantity: str, axes: Axes, orde
         return gathered.result(quantity, axes)
     except NoGap:
         means = values.mean(dim=1)
-        found = (
-            1 - means[2:] / means[0] if quantity == QUANTITIES["kl"] and means[0] > _LEAST_KL else means[2:] * torch.nan
-        )
+        differs = quantity == QUANTITIES["kl"] and means[0] > _LEAST_KL
+        found = 1 - means[2:] / means[0] if differs else means[2:] * torch.nan
         return Result.exact(f"share of the {quantity} recovered", axes, found, values.shape[1])

@@ -70,9 +70,8 @@ def test_an_edge_s_slope_is_eap_from_the_clean_run(family):
     patcher = EdgePatcher(Contrast(lm, clean, corrupt, None, "logit_diff", answers), graph, "auto", batch_size=2)
     back = probes.attribute_edges(lm, corrupt, clean, answers, graph, steps=0)
     change = (lm(clean) - lm(corrupt))[:, -1, 3:5].diff().abs().mean().detach()
-    assert_close(
-        probes.exact(edge_slopes)(patcher, [0, 1, 2]), -back.values.nan_to_num(0) / change, atol=1e-4, rtol=1e-3
-    )
+    slopes = probes.exact(edge_slopes)(patcher, [0, 1, 2])
+    assert_close(slopes, -back.values.nan_to_num(0) / change, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("probe", [partial(probes.rank_edges, updates=2), partial(probes.attribute_edges, steps=0)])
