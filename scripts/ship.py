@@ -135,7 +135,6 @@ def card(folder: RunFolder) -> str:
         changed.pop("encoder_steps", None)
     flags = " ".join(flag_of(key) if value is True else f"{flag_of(key)} {value}" for key, value in changed.items())
     table = measure_accuracy(model, _EPISODES, _SEED).tables()["accuracy"]
-    rows = [table.columns, ["---"] * len(table.columns), *table.rows]
     curve = f"\n![Loss and accuracies over training, on {config.eval_episodes} episodes a point](learning-curve.png)\n"
     return _CARD.format(
         name=name,
@@ -145,7 +144,7 @@ def card(folder: RunFolder) -> str:
         heldout=len(model.sampler.layout.heldout),
         command=f"python -m mechicl.train {'--preset paper-28 ' if config.joint else ''}{flags} --out runs/{name}",
         curve=curve if config.joint else "",
-        table="\n".join(f"| {' | '.join(row)} |" for row in rows),
+        table=table.to_markdown(),
         beside_the_paper=_BESIDE_THE_PAPER if config.joint and config.layers == 12 else "",
         episodes=_EPISODES,
         episode_seed=_SEED,

@@ -161,7 +161,7 @@ def studies(preset: str) -> dict[str, Study]:
         ),
         "cure-12l": Study(
             "whether the cure holds in the paper's 12 layers, once its label vectors are large enough",
-            [{**CURE_SCALE_ARMS["larger label vectors"], "learning_rate": rate} for rate in (2e-3, 3e-4)],
+            [{**CURE_SCALE_ARMS["larger label vectors"], "learning_rate": 2e-3}],
             {} if smoke else _PAPER_28 | {"steps": 40_000, "eval_every": 2000},
             seeds=1,
             later=True,

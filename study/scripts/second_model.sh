@@ -18,6 +18,6 @@ result forecast-seed-1 explain "${model[@]}" --forecast
 script study-seed-1 paper_study
 script trial-seed-1 paper_trial --data "${DATA:-omniglot}"
 # The head that brings back most in the patch above.
-script roles-seed-1 roles --previous-token L0H0
+script roles-seed-1 roles --previous-token L0H5
 
 python -m study.scripts.tables

@@ -25,6 +25,9 @@ result training-paper-28 explain --checkpoint omniglot-paper-28 --training --epi
   --results study/results/lessons
 [ -e study/results/cure ] || python -m mechicl.sweep cure cure-long cure-paper cure-scale cure-12l "${data[@]}" --compile \
   --out runs/cure --results study/results/cure
+cured=runs/cure/runs/$(awk -F, '$2 == "cure-12l" {print $4}' study/results/cure/runs.csv)
+result explain-cured explain --checkpoint "$cured" --episodes 1024
+result program-cured explain --checkpoint "$cured" --program --episodes 1024
 
 python -m study.scripts.figures
 python -m study.scripts.tables
