@@ -68,7 +68,8 @@ class StoredImages:
         if (bits := tensors.get("pixel_bits")) is not None:
             tensors["pixels"] = torch.from_numpy(np.unpackbits(bits.numpy(), axis=-1, count=bits.shape[1])).mul_(255)
         if (levels := tensors.get("embedding_levels")) is not None:
-            tensors["embeddings"] = torch.lerp(*tensors["embedding_range"], levels / 255).half()
+            low, high = tensors["embedding_range"]
+            tensors["embeddings"] = low.lerp(high, levels / 255).half()
         characters = None
         if "pixels" in tensors:
             characters = Characters(tensors["pixels"], tensors["drawings_per_character"].long(), notes["fingerprint"])

@@ -103,7 +103,8 @@ def _read(folder: Path, name: str) -> pd.DataFrame:
         raise MechiclError(f"{path} is not a sweep's table: move it away, or give another --results.") from error
     if len(table):
         check_format(int(newest), path, METRICS_FORMAT)
-    return upgrade.table(name, table)
+    # A copy joins the columns into blocks. With over 100 apart, pandas warns whenever one is added.
+    return upgrade.table(name, table).copy()
 
 
 def _write(path: Path, kept: pd.DataFrame, new: pd.DataFrame, order: str) -> None:

@@ -73,10 +73,12 @@ def test_burstiness_trades_iwl_for_icl():
         pytest.param("", "all", STUDIES.keys() - FOLDERS.keys(), marks=pytest.mark.slow),
         pytest.param("lessons", "all", {"lessons"}, marks=pytest.mark.slow),
         ("cure", "cure", {"cure"}),
+        ("cure", "cure-12l", {"cure-12l"}),
     ],
 )
 def test_the_figures_redraw_without_training(call, tmp_path, folder, name, drawn):
     for table in (RESULTS / folder).glob("*.csv"):
         shutil.copy(table, tmp_path)
-    assert call("sweep", name, "--plot-only", "--results", tmp_path)[0] == 0
+    status, _, errors = call("sweep", name, "--plot-only", "--results", tmp_path)
+    assert status == 0 and "Warning" not in errors
     assert {file.stem for file in tmp_path.glob("*.png")} == drawn
