@@ -1,4 +1,4 @@
-"""What study/README.md says of omniglot-paper-12l, on other episodes than its own."""
+"""What study/README.md says of the 12-layer models, on other episodes than its own."""
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from mechicl.studies.shared.heads import of_head
 from mechicl.task.evaluations import Evaluation
 from study.scripts import roles
 from study.scripts.paper_study import choice, recall
+from study.scripts.results import ROOT
 
 NAME = "omniglot-paper-12l"
 MIDDLE = (800, 1200)
@@ -54,6 +55,15 @@ def patched(model, counterfactual, site, **options):
     corrupt = found.baselines["corrupt"]
     assert clean - corrupt > 8
     return (found.values - corrupt) / (clean - corrupt)
+
+
+def test_the_second_model_is_small_and_has_one_previous_token_head_and_both_gaps():
+    folder = ROOT / "study" / "omniglot-paper-seed-1"
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 15e6
+    model = mechicl.load(folder)
+    assert (model.steps_trained, model.W_E.dtype) == (60_000, torch.float32)
+    assert patched(model, "swap-images", "z", layers=0)[0].tolist() == pytest.approx([0, 0, 0, 0, 0, 1, 0, 0], abs=0.06)
+    assert min(gap(model, (1, 10)), gap(model, RAREST)) > 0.15 > gap(model, MIDDLE)
 
 
 def check_one_previous_token_head(model):
