@@ -69,7 +69,7 @@ _CURE = """
 
 _BESIDE_THE_PAPER = """
 At this α the paper reports two-choice ICL of 0.88 under labels 0 and 1. Its IWL is 0.94 on the ten commonest classes,
-and near 0 on the rest. [Findings](../../study/README.md) sets the two models side by side.
+and near 0 on the rest. [Findings](../../study/README.md) compares ours with the paper's.
 """
 
 # For each setting in which a run may leave the paper preset: what to say if it does.

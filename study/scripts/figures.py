@@ -58,10 +58,12 @@ def _over_steps(measure: str) -> pd.DataFrame:
 
 
 def cure() -> Figure:
-    figure, (usual, tied) = _panels(2, 4.8, sharey=True)
+    figure, (usual, tied, deep) = _panels(3, 4.8, sharey=True)
     _accuracy(usual, "2l", "omniglot-zipf-2l")
     _accuracy(tied, "tied", "omniglot-tied, with the cure")
-    tied.get_legend().remove()
+    _accuracy(deep, "cured", "the paper's 12 layers, with the cure")
+    for ax in (tied, deep):
+        ax.get_legend().remove()
     return figure
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Repeats the tests of omniglot-paper-12l on the second 12-layer model, in about half an hour of one core. It keeps the
+# Repeats the tests of omniglot-paper-12l on the second 12-layer model, in about 20 minutes of one core. It keeps the
 # results that exist already, so delete what should be made again. DATA names a copy of Omniglot, in place of the download.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
