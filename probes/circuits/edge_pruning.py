@@ -81,12 +81,17 @@ class EdgeMask:
             return
         gates = self.gates(candidates, size, noise, _SOFTNESS)
         gain = self.gain(candidates, gates)
-        self._seen[candidates] += 1
+        spread = self.spread(candidates, gain, _MEMORY)
         self._gain[candidates] = self._gain[candidates].lerp(gain, 1 - _MOMENTUM)
-        self._square[candidates] = self._square[candidates].lerp(gain.square(), 1 - _MEMORY)
-        seen = self._seen[candidates]
-        spread = (self._square[candidates] / (1 - _MEMORY**seen)).sqrt() + 1e-12
-        self.priority[candidates] += _RATE * self._gain[candidates] / (1 - _MOMENTUM**seen) / spread
+        self.priority[candidates] += _RATE * self._gain[candidates] / (1 - _MOMENTUM ** self._seen[candidates]) / spread
+
+    def spread(
+        self, candidates: Edges, gain: Float[Tensor, " candidate"], memory: float
+    ) -> Float[Tensor, " candidate"]:
+        """Counts this gain in, and gives each candidate's running root mean square, as in Adam."""
+        self._seen[candidates] += 1
+        self._square[candidates] = self._square[candidates].lerp(gain.square(), 1 - memory)
+        return (self._square[candidates] / (1 - memory ** self._seen[candidates])).sqrt() + 1e-12
 
     def gates(self, candidates: Edges, size: int, noise: float, softness: float) -> Float[Tensor, " candidate"]:
         """About ``size`` of them are open, at random and by priority."""

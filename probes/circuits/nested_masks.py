@@ -43,9 +43,9 @@ def learn_places(
     half = int(mask.useful.sum()) // 2
     least = min(60, max(2, half // 250))
     most = min(half, max(1600, half // 10))
-    squares, seen, late = (torch.zeros_like(strengths) for _ in range(3))
     if not updates or most < least:
         return connected_first(patcher.graph, places_by(-strengths))
+    late = torch.zeros_like(strengths)
     with progress("Ranking the edges", updates) as advance:
         for update in range(updates):
             done = update / updates
@@ -56,10 +56,7 @@ def learn_places(
             candidates = top(mask.priority, max(_FEWEST_CANDIDATES, _CANDIDATES * size), mask.useful)
             gates = mask.gates(candidates, size, noise, _SOFTNESS)
             gain = mask.gain(candidates, gates) * nearness(gates) ** _NEARNESS * size**_GAIN_BY_SIZE
-            seen[candidates] += 1
-            squares[candidates] = squares[candidates].lerp(gain.square(), 1 - _MEMORY)
-            usual = (squares[candidates] / (1 - _MEMORY ** seen[candidates])).sqrt()
-            mask.priority[candidates] += rate * gain / (usual + 1e-12)
+            mask.priority[candidates] += rate * gain / mask.spread(candidates, gain, _MEMORY)
             if update + 1 > (1 - _AVERAGED) * updates:
                 late += mask.priority
             advance(1)
