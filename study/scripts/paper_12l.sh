@@ -11,14 +11,14 @@ result explain-paper-12l explain "${model[@]}" --episodes 1024 --out study/figur
 result program-paper-12l explain "${model[@]}" --program --episodes 1024 --out study/figures/program.png
 result forecast-paper-12l explain "${model[@]}" --forecast
 result forecast-rarest explain "${model[@]}" --forecast --label-ranks 11801 12800 --episodes 256
-[ -e study/results/roles-paper-12l.json ] || python -m study.scripts.roles
+script roles-paper-12l roles
 result repair-paper-12l repair "${model[@]}"
 result attention-paper-12l attention "${model[@]}" --ablate --episodes 256
 result patch-paper-12l-heads patch "${model[@]}" --episodes 256
 result patch-paper-12l-stream patch "${model[@]}" --episodes 256 --site resid_pre
 result patch-paper-12l-images patch "${model[@]}" --episodes 256 --counterfactual swap-images --layer 0
-[ -e study/results/study-paper-12l.json ] || python -m study.scripts.paper_study
-[ -e study/results/trial-paper-12l.json ] || python -m study.scripts.paper_trial --data "${DATA:-omniglot}"
+script study-paper-12l paper_study
+script trial-paper-12l paper_trial --data "${DATA:-omniglot}"
 result training-paper-12l explain --checkpoint runs/paper-12l --training --episodes 256
 result conflict-paper-12l conflict "${model[@]}"
 for counterfactual in swap-labels swap-images; do

@@ -7,17 +7,13 @@ source study/scripts/result.sh
 
 model=(--checkpoint study/omniglot-paper-seed-1)
 
-script() {
-  [ -e "study/results/$1.json" ] || python -m "study.scripts.$2" "${model[@]}" --name "$1" "${@:3}"
-}
-
 result explain-seed-1 explain "${model[@]}" --episodes 1024
 result patch-seed-1-images patch "${model[@]}" --episodes 256 --counterfactual swap-images --layer 0
 result program-seed-1 explain "${model[@]}" --program --episodes 1024
 result forecast-seed-1 explain "${model[@]}" --forecast
-script study-seed-1 paper_study
-script trial-seed-1 paper_trial --data "${DATA:-omniglot}"
+script study-seed-1 paper_study "${model[@]}"
+script trial-seed-1 paper_trial "${model[@]}" --data "${DATA:-omniglot}"
 # The head that brings back most in the patch above.
-script roles-seed-1 roles --previous-token L0H5
+script roles-seed-1 roles "${model[@]}" --previous-token L0H5
 
 python -m study.scripts.tables
