@@ -158,8 +158,6 @@ def card(folder: RunFolder) -> str:
 
 def ship(run: RunFolder, name: str, step: int | None, to_study: bool) -> None:
     config = run.read_config()
-    if to_study and not config.joint:
-        raise SystemExit(f"{run.path} has a frozen encoder, and so no table of its own: leave --study out.")
     shipped = RunFolder((STUDY if to_study else SHIPPED) / name)
     config = replace(config, data="omniglot", encoder=Path(config.encoder).name)
     if step is not None:
@@ -198,6 +196,8 @@ def main() -> None:
             (run.path / "README.md").write_text(card(run), encoding="utf-8")
         return
     if frozen := [run for run in runs if not run.read_config().joint]:
+        if args.study:
+            raise SystemExit(f"{frozen[0].path} has a frozen encoder, and so no table of its own: leave --study out.")
         tables = [trimmed(run.read_images(), run.read_config()) for run in frozen]
         if not frozen[0].read_config().encoder:
             tables[0].save(SHIPPED / IMAGES)
